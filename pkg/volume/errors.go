@@ -1,0 +1,33 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+)
+
+// The classes of error, for [Errorf] and [errors.Is]. Each has its own gRPC
+// code, and an error of no class is Internal. Kubelet retries after all of them.
+var (
+	// ErrInvalid means that the pod's spec, or the content that it names, is wrong.
+	ErrInvalid = errors.New("invalid")
+	// ErrDenied means that the policy or a server forbids the request.
+	ErrDenied = errors.New("denied")
+	// ErrNotFound means that what the pod names does not exist.
+	ErrNotFound = errors.New("not found")
+	// ErrExhausted means that the node has no room now.
+	ErrExhausted = errors.New("exhausted")
+	// ErrUnavailable means that the same request may succeed later.
+	ErrUnavailable = errors.New("unavailable")
+)
+
+// Errorf is [fmt.Errorf] for an error of the given class, which adds nothing to
+// the text. The text ends up in the pod's events and the driver's log: write
+// one sentence that names the cause and the fix, and put no credential in it.
+func Errorf(class error, format string, args ...any) error {
+	return classified{class: class, cause: fmt.Errorf(format, args...)}
+}
+
+type classified struct{ class, cause error }
+
+func (e classified) Error() string   { return e.cause.Error() }
+func (e classified) Unwrap() []error { return []error{e.class, e.cause} }

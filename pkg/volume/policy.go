@@ -1,0 +1,69 @@
+package volume
+
+import (
+	"errors"
+	"slices"
+	"strings"
+)
+
+// Policy is a source's section of the administrator's policy file.
+type Policy interface {
+	// Decode fills the struct, map or slice that section points to, by its yaml
+	// field tags, and leaves what the file omits as it was. Unknown fields are
+	// errors. Each decoded value with a method "Validate() error" is checked
+	// by it. Errors name the line and the field.
+	Decode(section any) error
+}
+
+// Access says which pods a rule of the policy is for. Embed it in the rule
+// with the tag `yaml:",inline"`.
+type Access struct {
+	Namespaces []Pattern `yaml:"namespaces"`
+	// ServiceAccounts, unless omitted, narrows the rule further.
+	ServiceAccounts []Pattern `yaml:"serviceAccounts"`
+}
+
+// Allows reports whether the rule is for this pod.
+func (a Access) Allows(pod Pod) bool {
+	return matchAny(a.Namespaces, pod.Namespace) &&
+		(a.ServiceAccounts == nil || matchAny(a.ServiceAccounts, pod.ServiceAccount))
+}
+
+// Validate refuses a rule that forgot to say whom it is for.
+func (a Access) Validate() error {
+	if a.Namespaces == nil {
+		return errors.New(`namespaces is missing: list them, or write ["*"] for all`)
+	}
+	return nil
+}
+
+func matchAny(patterns []Pattern, name string) bool {
+	return slices.ContainsFunc(patterns, func(p Pattern) bool { return p.Match(name) })
+}
+
+// Pattern matches names and addresses. A * stands for any text within one path
+// segment, a ** for any text at all, and everything else for itself.
+type Pattern string
+
+// Match reports whether the pattern matches all of name. Parse and normalise an
+// address first, so that what matched is what gets contacted.
+func (p Pattern) Match(name string) bool {
+	// matched[i] says that the pattern so far matches name[:i]. Unlike
+	// backtracking, this takes no longer for a hostile name.
+	matched := make([]bool, len(name)+1)
+	matched[0] = true
+	for rest := string(p); rest != ""; rest = rest[1:] {
+		if rest[0] == '*' {
+			crosses := strings.HasPrefix(rest, "**")
+			for i := range len(name) {
+				matched[i+1] = matched[i+1] || matched[i] && (crosses || name[i] != '/')
+			}
+			continue
+		}
+		for i := len(name); i > 0; i-- {
+			matched[i] = matched[i-1] && name[i-1] == rest[0]
+		}
+		matched[0] = false
+	}
+	return matched[len(name)]
+}

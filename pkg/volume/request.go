@@ -1,0 +1,58 @@
+package volume
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"time"
+)
+
+// Request is one volume as a pod asks for it.
+type Request struct {
+	// Pod is what kubelet says of the pod. Its author cannot forge it.
+	Pod Pod
+	// Attributes are the pod author's words, and deserve no trust.
+	Attributes Attributes
+	// ReadOnly is the volume's readOnly field.
+	ReadOnly bool
+	// Secrets holds the Secret that nodePublishSecretRef names.
+	Secrets map[string]Secret
+	// Tokens holds the pod's service account tokens by audience.
+	Tokens map[string]Token
+	// Refreshing is set when the pod already has content, which an error
+	// leaves in place.
+	Refreshing bool
+}
+
+// Pod identifies the pod that a volume belongs to.
+type Pod struct {
+	Namespace      string
+	Name           string
+	UID            string
+	ServiceAccount string
+}
+
+// Token is a service account token that is bound to the pod.
+type Token struct {
+	Value   Secret
+	Expires time.Time
+}
+
+// Secret is text that hides when it is printed, logged or marshalled.
+// Convert it to a string to use it.
+type Secret string
+
+const redacted = "[redacted]"
+
+// Format hides the secret from every fmt verb.
+func (Secret) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, redacted) }
+
+// MarshalText hides the secret from encoders and loggers.
+func (Secret) MarshalText() ([]byte, error) { return []byte(redacted), nil }
+
+// Handle returns the volume ID that kubelet gives a pod's inline volume.
+func Handle(podUID, volumeName string) string {
+	sum := sha256.Sum256([]byte(podUID + volumeName))
+	return "csi-" + hex.EncodeToString(sum[:])
+}

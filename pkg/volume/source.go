@@ -1,0 +1,36 @@
+// Package volume is all that a source of volumes needs to know.
+//
+// A [Source] reads a [Request] and describes the [Content] that the pod gets.
+// It mounts nothing and removes nothing: the driver builds what was described,
+// and can take it down again without the source. That is why a pod terminates
+// even when the source, its server or the whole driver is gone.
+package volume
+
+import "context"
+
+// Kind introduces a source to the driver.
+type Kind struct {
+	// Name is the volume attribute that selects the source and carries its
+	// argument. It also names the source's section of the policy. While the
+	// policy has no such section, every request is denied.
+	Name string
+	// Default marks the one kind that serves volumes which name no source.
+	// It has no attribute of its name and needs no section in the policy.
+	Default bool
+	// Attributes lists the further attributes. The driver refuses all others.
+	Attributes []string
+	// ReadOnly makes the driver refuse volumes without readOnly: true.
+	ReadOnly bool
+	// New builds the source, once, when the driver starts. An error keeps this
+	// driver from taking over the node.
+	New func(Policy) (Source, error)
+}
+
+// Source turns a pod's request into content.
+type Source interface {
+	// Prepare authorises the request and describes the volume. It runs
+	// concurrently for different volumes, and may run again for one volume:
+	// after an error, after a reboot, and for each refresh. It must return soon
+	// after ctx ends. Pod authors read its errors; see [Errorf].
+	Prepare(ctx context.Context, r Request, w Workspace) (Content, error)
+}

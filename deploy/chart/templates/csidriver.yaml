@@ -1,0 +1,29 @@
+{{- $audiences := list -}}
+{{- range (include "inline-csi.policy" . | fromYaml).secrets -}}
+  {{- $audiences = append $audiences (get (. | default dict) "audience") -}}
+{{- end -}}
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: {{ .Values.driverName | quote }}
+  labels:
+    {{- include "inline-csi.selector" . | nindent 4 }}
+  {{- if .Values.keepCSIDriver }}
+  annotations:
+    helm.sh/resource-policy: keep
+  {{- end }}
+spec:
+  attachRequired: false
+  volumeLifecycleModes: [Ephemeral]
+  # Without this, a pod's author could write the identity that the policy goes by.
+  podInfoOnMount: true
+  # Content is refreshed when kubelet publishes again.
+  requiresRepublish: true
+  # The driver applies fsGroup itself, and never to the files of a share.
+  fsGroupPolicy: None
+  {{- with $audiences | compact | uniq | sortAlpha }}
+  tokenRequests:
+  {{- range . }}
+  - audience: {{ quote . }}
+  {{- end }}
+  {{- end }}

@@ -1,0 +1,21 @@
+{{- if .Values.podMonitor.enabled -}}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- merge (include "inline-csi.selector" . | fromYaml) .Values.podMonitor.labels | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "inline-csi.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+  - port: http
+    path: /metrics
+    interval: {{ .Values.podMonitor.interval }}
+    # A volume's namespace and pod are those of its user, not the driver's.
+    honorLabels: true
+    relabelings:
+    - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- end }}

@@ -1,0 +1,76 @@
+image:
+  # No image is published: build the Dockerfile and push it to your registry.
+  repository: localhost/inline-csi
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+# Such as [{name: registry-login}]. A static pod caretaker cannot use them.
+imagePullSecrets: []
+
+# What pods write in csi.driver. Each installation needs its own.
+driverName: inline.csi.internal
+# Kubelet's --root-dir.
+kubeletDir: /var/lib/kubelet
+
+# Who may have which volumes: a map, or the text of a policy file as in
+# --set-file policy=policy.yaml. Without one, only scratch works.
+policy:
+
+# The process outside the DaemonSet that lets pods terminate when the driver is gone.
+caretaker:
+  # auto (systemd, else a static pod), systemd, static-pod or "off".
+  mode: auto
+  # Kubelet's staticPodPath.
+  staticPodDir: /etc/kubernetes/manifests
+
+# Leave the CSIDriver object behind at uninstall, so that containers of pods
+# which still hold volumes can restart.
+keepCSIDriver: false
+
+secrets:
+  # Where the providers' sockets are. Mounted only if the policy has secrets.
+  providerDirs:
+  - /var/run/secrets-store-csi-providers
+  - /etc/kubernetes/secrets-store-csi-providers
+
+# For image and git volumes.
+proxy:
+  http: ""
+  https: ""
+  noProxy: ""
+# Certificate authorities to trust besides the public ones.
+privateCA:
+  # A ConfigMap in the release's namespace, whose values are PEM.
+  configMap: ""
+  pem: ""
+
+# Warn whoever gives a container a memory volume as large as its memory limit.
+# Needs Kubernetes 1.30, and is left out before that.
+memoryLimitWarning: true
+
+log:
+  format: text
+  level: info
+sweepInterval: 1m
+
+# Needs the Prometheus operator.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# There is no memory limit, because fetches and secret volumes count against it.
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+nodeSelector:
+  kubernetes.io/os: linux
+podLabels: {}
+podAnnotations: {}
+# How long a driver with no caretaker goes on serving after it is told to stop.
+# Deleting its namespace takes as long.
+terminationGracePeriodSeconds: 30
+
+# For drivers with sources of their own.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []

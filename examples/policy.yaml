@@ -1,0 +1,9 @@
+# Allows what the examples need:
+#   helm install inline-csi deploy/chart -n kube-system --set-file policy=examples/policy.yaml
+scratch:
+  namespaces: ["*"]
+  defaultSize: 100Mi
+  disk: {maxSize: 10Gi, nodeBudget: 50%}
+  memory: {maxSize: 1Gi, nodeBudget: 25%}
+share:
+  spire-agent: {path: /run/spire/agent-sockets, namespaces: ["*"]}

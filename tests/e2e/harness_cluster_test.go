@@ -1,0 +1,240 @@
+//go:build e2e
+
+// Package e2e tests the chart and the image on real kubelets. Start it with run.sh.
+//
+// A test takes a node with [useNode], installs the chart with [node.install], and
+// runs pods. When it ends, its pods are deleted, its installations are
+// uninstalled, and it fails if anything of them stays on the node.
+package e2e
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+)
+
+// cluster is a one-node cluster that tests take turns on. It is up while any
+// test wants it, and different clusters run side by side.
+type cluster struct {
+	name   string
+	flavor string
+	// sync is kubelet's sync period, which paces republishing.
+	sync string
+
+	wanted atomic.Int32
+	turn   sync.Mutex
+	up     bool
+	kept   bool
+}
+
+var (
+	systemd = &cluster{name: "systemd", flavor: "systemd", sync: "1m"}
+	kubeadm = &cluster{name: "kubeadm", flavor: "kubeadm", sync: "1m"}
+	bare    = &cluster{name: "bare", flavor: "bare", sync: "1m"}
+	// refreshing has a caretaker and republishes every few seconds. It is for tests of sources.
+	refreshing = &cluster{name: "refreshing", flavor: "systemd", sync: "2s"}
+)
+
+// workDir holds the clusters and images.
+var workDir = cmp.Or(os.Getenv("E2E_DIR"), "/var/tmp/onenode-e2e")
+
+func (c *cluster) dir() string { return filepath.Join(workDir, "clusters", c.name) }
+
+func (c *cluster) onenode(args ...string) *exec.Cmd {
+	cmd := exec.Command("../onenode", args...)
+	cmd.Env = append(os.Environ(), "ONENODE_DIR="+c.dir(), "ONENODE_FLAVOR="+c.flavor, "ONENODE_SYNC="+c.sync)
+	return cmd
+}
+
+// node is one test's turn on a cluster. Its methods fail the test on any error.
+type node struct {
+	*cluster
+	t *testing.T
+	// namespace is the test's own, and enforces the restricted Pod Security Standard.
+	namespace string
+	installed []*installation
+}
+
+var namespaces atomic.Int32
+
+// useNode makes the test parallel, and waits until it has the cluster to itself.
+func useNode(t *testing.T, c *cluster) *node {
+	t.Helper()
+	t.Parallel()
+	c.wanted.Add(1)
+	c.turn.Lock()
+	n := &node{cluster: c, t: t, namespace: fmt.Sprintf("test-%d", namespaces.Add(1))}
+	t.Cleanup(n.release)
+	if c.kept {
+		t.Skip("E2E_KEEP keeps this cluster as a failed test left it")
+	}
+	if !c.up {
+		archive, err := driverArchive()
+		n.must(err)
+		n.control("up")
+		n.run("ctr", "-n", "k8s.io", "images", "import", archive)
+		c.up = true
+	}
+	began := time.Now()
+	t.Cleanup(func() { t.Logf("had the node for %.0f s", time.Since(began).Seconds()) })
+	t.Cleanup(n.clear)
+	n.apply(fmt.Sprintf(`{apiVersion: v1, kind: Namespace, metadata: {name: %s, labels: {pod-security.kubernetes.io/enforce: restricted}}}`, n.namespace))
+	n.kubectl("wait", "--for=create", "serviceaccount/default")
+	return n
+}
+
+// onProtectedNodes runs a test with each kind of caretaker.
+func onProtectedNodes(t *testing.T, test func(n *node)) {
+	t.Parallel()
+	for _, c := range []*cluster{systemd, kubeadm} {
+		t.Run(c.name, func(t *testing.T) { test(useNode(t, c)) })
+	}
+}
+
+func (n *node) clear() {
+	if n.t.Failed() {
+		return
+	}
+	n.kubectl("delete", "deployments,jobs,pods", "--all", "--timeout=2m")
+	for _, d := range n.installed {
+		d.helm("uninstall", d.release, "--ignore-not-found")
+	}
+	for _, d := range n.installed {
+		d.awaitNothingLeft()
+	}
+}
+
+// release passes the cluster on. After a failure the next test gets a fresh one.
+func (n *node) release() {
+	defer n.turn.Unlock()
+	last := n.wanted.Add(-1) == 0
+	if n.t.Failed() && n.up {
+		n.saveLogs()
+		n.kept = os.Getenv("E2E_KEEP") != ""
+	}
+	if (last || n.t.Failed()) && !n.kept {
+		n.up = false
+		n.control("down")
+	}
+}
+
+func (n *node) saveLogs() {
+	saved := filepath.Join(workDir, "failed", n.t.Name())
+	state, _ := n.try("sh", "-c", `mkdir -p "$0" && cp -r "$1" /var/log/pods "$0"
+		kubectl get pods -A; kubectl get events -n "$2" --field-selector type=Warning
+		tail -n 25 /var/log/pods/*/driver/*.log /var/log/pods/*/caretaker/*.log`, saved, n.dir()+"/logs", n.namespace)
+	n.t.Logf("logs are in %s\n%s", saved, state)
+}
+
+// with returns the same node for a subtest.
+func (n *node) with(t *testing.T) *node {
+	sub := *n
+	sub.t = t
+	return &sub
+}
+
+// control runs a verb of onenode, such as "reboot" or "restart-kubelet".
+func (n *node) control(args ...string) {
+	n.t.Helper()
+	_, err := output(n.onenode(args...))
+	n.must(err)
+}
+
+// try runs a command on the node. Its error includes what the command wrote to stderr.
+func (n *node) try(command ...string) (string, error) {
+	return output(n.command(command...))
+}
+
+func (n *node) command(command ...string) *exec.Cmd {
+	return n.onenode(append([]string{"run"}, command...)...)
+}
+
+func (n *node) run(command ...string) string {
+	n.t.Helper()
+	out, err := n.try(command...)
+	n.must(err)
+	return out
+}
+
+// kubectl works in the test's namespace, unless args name another.
+func (n *node) kubectl(args ...string) string {
+	n.t.Helper()
+	return n.run(append([]string{"kubectl", "-n", n.namespace}, args...)...)
+}
+
+func output(cmd *exec.Cmd) (string, error) {
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		err = fmt.Errorf("%s: %w: %s", strings.Join(cmd.Args, " "), err, &stderr)
+	}
+	return strings.TrimSpace(string(out)), err
+}
+
+func (n *node) must(err error) {
+	n.t.Helper()
+	if err != nil {
+		n.t.Fatal(err)
+	}
+}
+
+// await calls check until it returns nil, and fails with its last error.
+func (n *node) await(check func() error) {
+	n.t.Helper()
+	deadline := time.Now().Add(stretch(time.Minute))
+	for pause := 100 * time.Millisecond; ; pause = min(pause*5/4, time.Second) {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			n.t.Fatalf("gave up waiting: %v", err)
+		}
+		time.Sleep(pause)
+	}
+}
+
+// within fails the test if action takes longer than is promised.
+func (n *node) within(limit time.Duration, what string, action func()) {
+	n.t.Helper()
+	began := time.Now()
+	action()
+	took := time.Since(began).Round(100 * time.Millisecond)
+	if took > stretch(limit) {
+		n.t.Fatalf("%s took %s; the limit is %s", what, took, stretch(limit))
+	}
+	n.t.Logf("%s took %s", what, took)
+}
+
+func stretch(limit time.Duration) time.Duration {
+	if slack, err := strconv.Atoi(os.Getenv("E2E_SLACK")); err == nil {
+		return limit * time.Duration(slack)
+	}
+	return limit
+}
+
+// contains is a check for [node.await] and [node.must].
+func contains(text, want string) error {
+	if !strings.Contains(text, want) {
+		return fmt.Errorf("%q is missing from:\n%s", want, text)
+	}
+	return nil
+}
+
+// equal is a check for [node.await] and [node.must].
+func equal[T comparable](what string, got, want T) error {
+	if got != want {
+		return fmt.Errorf("%s is %+v, want %+v", what, got, want)
+	}
+	return nil
+}

@@ -1,0 +1,205 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+)
+
+const (
+	driverName = "inline.csi.internal"
+	chart      = "../../deploy/chart"
+	// examplePolicy is the argument of helm that allows what the examples need.
+	examplePolicy = "--set-file=policy=../../examples/policy.yaml"
+)
+
+// installation is one release of the chart.
+type installation struct {
+	n                          *node
+	release, namespace, driver string
+}
+
+// install installs the chart into kube-system, and waits until the driver is
+// Ready and, where the node allows, protected.
+func (n *node) install(helmArgs ...string) *installation {
+	n.t.Helper()
+	d := n.installation("inline-csi", "kube-system", driverName)
+	d.upgrade(helmArgs...)
+	return d
+}
+
+// installation names a release, which the first upgrade installs.
+func (n *node) installation(release, namespace, driver string) *installation {
+	d := &installation{n: n, release: release, namespace: namespace, driver: driver}
+	n.installed = append(n.installed, d)
+	return d
+}
+
+// policy is the argument of helm that sets a policy.
+func (n *node) policy(text string) string {
+	n.t.Helper()
+	file := filepath.Join(n.t.TempDir(), "policy.yaml")
+	n.must(os.WriteFile(file, []byte(text), 0o600))
+	return "--set-file=policy=" + file
+}
+
+// imageArg is the argument of helm that sets the driver's image.
+func imageArg(image string) string {
+	repository, tag, _ := strings.Cut(image, ":")
+	return "--set=image.repository=" + repository + ",image.tag=" + tag
+}
+
+func (d *installation) helm(args ...string) {
+	d.n.t.Helper()
+	d.n.run(append([]string{"helm", "-n", d.namespace}, args...)...)
+}
+
+func (d *installation) kubectl(args ...string) string {
+	d.n.t.Helper()
+	return d.n.kubectl(append([]string{"-n", d.namespace}, args...)...)
+}
+
+func (d *installation) selector() string { return "--selector=app.kubernetes.io/instance=" + d.release }
+
+// startUpgrade installs or upgrades the release, and does not wait. Values of earlier calls are dropped.
+func (d *installation) startUpgrade(helmArgs ...string) {
+	d.n.t.Helper()
+	args := []string{"upgrade", "--install", "--create-namespace", "--reset-values", d.release, chart}
+	if d.driver != driverName {
+		args = append(args, "--set=driverName="+d.driver)
+	}
+	d.helm(append(args, helmArgs...)...)
+}
+
+func (d *installation) upgrade(helmArgs ...string) {
+	d.n.t.Helper()
+	d.startUpgrade(helmArgs...)
+	d.awaitReady()
+}
+
+func (d *installation) awaitReady() {
+	d.n.t.Helper()
+	d.kubectl("rollout", "status", "daemonset/"+d.release, "--timeout=2m")
+	caretaker := map[string]string{"systemd": "systemd", "kubeadm": "static-pod"}[d.n.flavor]
+	d.awaitStatus(func(s status) error {
+		if s.Server.Role != "driver" || !s.Registered || s.Protection.By != caretaker ||
+			caretaker != "" && s.Protection.Version != s.Server.Version {
+			return fmt.Errorf("want a registered driver with caretaker %q of its version; have %+v", caretaker, s)
+		}
+		return nil
+	})
+}
+
+// uninstall returns once the driver's pod is gone.
+func (d *installation) uninstall() {
+	d.n.t.Helper()
+	d.n.within(5*time.Second, "helm uninstall", func() { d.helm("uninstall", d.release) })
+	d.awaitNoDriverPod()
+}
+
+func (d *installation) awaitNoDriverPod() {
+	d.n.t.Helper()
+	d.n.within(10*time.Second, "the driver's exit", func() {
+		d.kubectl("wait", "--for=delete", "pod", d.selector(), "--timeout=1m")
+	})
+}
+
+func (d *installation) logs() string {
+	d.n.t.Helper()
+	return d.kubectl("logs", d.selector(), "--tail=-1")
+}
+
+func (d *installation) metrics() string {
+	d.n.t.Helper()
+	ip := d.kubectl("get", "pods", d.selector(), "-o=jsonpath={.items[0].status.podIP}")
+	return d.n.run("busybox", "wget", "-qO-", "http://"+ip+":9809/metrics")
+}
+
+// status is what `inline-csi status -o json` prints.
+type status struct {
+	Server struct {
+		Role, Version string
+		PID           int
+	}
+	Registered bool
+	Protection struct{ By, Version string }
+	Volumes    []struct{ Namespace, Pod, Source, Revision, Problem string }
+}
+
+// status asks on the node, so it needs no driver.
+func (d *installation) status() (s status) {
+	d.n.t.Helper()
+	binary, err := driverBinary()
+	d.n.must(err)
+	out := d.n.run("env", "INLINE_CSI_DRIVER_NAME="+d.driver, binary, "status", "-o", "json")
+	d.n.must(json.Unmarshal([]byte(out), &s))
+	return s
+}
+
+func (d *installation) awaitStatus(check func(status) error) {
+	d.n.t.Helper()
+	d.n.await(func() error { return check(d.status()) })
+}
+
+// awaitNothingLeft checks that, within 15 s, the node is as if the driver had never been there.
+func (d *installation) awaitNothingLeft() {
+	d.n.t.Helper()
+	d.n.within(15*time.Second, "leaving the node", func() {
+		d.n.await(func() error {
+			if left := d.leftovers(); len(left) > 0 {
+				return fmt.Errorf("left on the node: %q", left)
+			}
+			return nil
+		})
+	})
+}
+
+func (d *installation) leftovers() []string {
+	n := d.n
+	n.t.Helper()
+	left := d.processes("")
+	root := n.path("")
+	for _, dir := range []string{
+		"/var/lib/kubelet/plugins", "/var/lib/kubelet/plugins_registry", "/etc/kubernetes/manifests",
+		"/etc/systemd/system", "/etc/systemd/system/*", "/run", "/run/systemd/*",
+	} {
+		files, err := filepath.Glob(root + dir + "/*" + d.driver + "*")
+		n.must(err)
+		left = append(left, files...)
+	}
+	if len(left) > 0 {
+		return left // and spare the busy node the slower questions
+	}
+	left = append(n.mounts(d.driver), linesWith(n.kubectl("get", "csinodes,pods", "-A", "-o=jsonpath="+
+		`{range .items[*]}{.kind} {.metadata.name} {.spec.drivers}{"\n"}{end}`), d.driver)...)
+	if n.flavor == "systemd" {
+		left = append(left, linesWith(n.run("systemctl", "list-units", "--all", "--full"), d.driver)...)
+	}
+	return left
+}
+
+// processes lists the IDs, on the node, of the installation's processes that
+// run a subcommand: "serve", "caretaker", or "" for either.
+func (d *installation) processes(subcommand string) []string {
+	d.n.t.Helper()
+	dirs, err := filepath.Glob(d.n.path("/proc/[0-9]*"))
+	d.n.must(err)
+	var pids []string
+	for _, dir := range dirs {
+		cmdline, _ := os.ReadFile(dir + "/cmdline") // the process may have ended
+		args := strings.Split(string(cmdline), "\x00")
+		if len(args) < 2 || args[1] != "serve" && args[1] != "caretaker" || subcommand != "" && args[1] != subcommand {
+			continue
+		}
+		environ, _ := os.ReadFile(dir + "/environ")
+		if strings.Contains(string(cmdline)+string(environ), d.driver) {
+			pids = append(pids, filepath.Base(dir))
+		}
+	}
+	return pids
+}

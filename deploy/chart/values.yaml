@@ -27,12 +27,6 @@ caretaker:
 # which still hold volumes can restart.
 keepCSIDriver: false
 
-secrets:
-  # Where the providers' sockets are. Mounted only if the policy has secrets.
-  providerDirs:
-  - /var/run/secrets-store-csi-providers
-  - /etc/kubernetes/secrets-store-csi-providers
-
 # For image and git volumes.
 proxy:
   http: ""

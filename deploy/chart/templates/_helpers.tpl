@@ -35,7 +35,7 @@ A later entry for a path replaces an earlier one, so the writable ones come last
 
 {{- /* A share's parent is mounted, so that the driver sees a folder that was replaced. */ -}}
 {{- range $name, $share := $policy.share -}}
-  {{- $path := get ($share | default dict) "path" | toString | clean -}}
+  {{- $path := get (kindIs "map" $share | ternary $share dict) "path" | toString | clean -}}
   {{- if or (not (isAbs $path)) (eq $path "/") -}}
     {{- fail (printf "policy: share %s needs an absolute path below /" $name) -}}
   {{- end -}}
@@ -43,8 +43,9 @@ A later entry for a path replaces an earlier one, so the writable ones come last
   {{- $_ := set $mounts (print "/host" $path) (dict "path" $path "type" "DirectoryOrCreate" "readOnly" true) -}}
 {{- end -}}
 
-{{- if $policy.secrets -}}
-  {{- range .Values.secrets.providerDirs -}}
+{{- range $profile := $policy.secrets -}}
+  {{- $usual := list "/var/run/secrets-store-csi-providers" "/etc/kubernetes/secrets-store-csi-providers" -}}
+  {{- range list ($profile).providerDir | compact | default $usual -}}
     {{- $_ := set $mounts (clean .) (dict "path" (clean .) "type" "DirectoryOrCreate" "readOnly" true) -}}
   {{- end -}}
 {{- end -}}

@@ -1,0 +1,194 @@
+package chart
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"sigs.k8s.io/yaml"
+)
+
+func TestManifestIsCurrent(t *testing.T) {
+	findHelm(t)
+	if out, err := exec.Command(deploy+"/generate.sh", "--check").CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+}
+
+func TestDefaults(t *testing.T) {
+	r := render(t, "")
+	check(t, "kinds", slices.Sorted(maps.Keys(r)), []string{"CSIDriver", "DaemonSet", "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"})
+	check(t, "priority", r.pod().PriorityClassName, "system-node-critical")
+	check(t, "tolerations", r.pod().Tolerations, []map[string]string{{"operator": "Exists"}})
+	check(t, "host namespaces", r.pod().HostPID || r.pod().HostNetwork, false)
+	check(t, "token", r.pod().AutomountServiceAccountToken, new(false))
+	check(t, "containers", len(r.pod().Containers), 1)
+	check(t, "command", r.driver().Command, nil)
+	check(t, "host port", r.driver().Ports[0].HostPort, 0)
+	check(t, "caretaker", slices.Contains(r.driver().Args, "--caretaker=auto"), true)
+	check(t, "annotations", r["CSIDriver"].Metadata.Annotations, nil)
+}
+
+func TestHostMounts(t *testing.T) {
+	const (
+		kubelet = "/var/lib/kubelet at /var/lib/kubelet Bidirectional"
+		etc     = "/etc at /host/etc HostToContainer"
+		run     = "/run at /host/run HostToContainer read-only"
+		off     = "caretaker: {mode: off}\n"
+	)
+	readOnly := func(path, prefix string) string { return path + " at " + prefix + path + " HostToContainer read-only" }
+	for name, c := range map[string]struct {
+		values string
+		want   []string
+	}{
+		"default":       {"", []string{kubelet, etc, run}},
+		"off":           {off, []string{kubelet}},
+		"other kubelet": {off + "kubeletDir: /data/k0s/", []string{"/data/k0s at /data/k0s Bidirectional"}},
+		"static pods outside /etc": {
+			"caretaker: {staticPodDir: /var/pods}\npolicy: {share: {a: {path: /var/pods/a}}}",
+			[]string{kubelet, etc, run, "/var/pods at /host/var/pods HostToContainer"},
+		},
+		"systemd alone": {"caretaker: {mode: systemd, staticPodDir: /var/pods}", []string{kubelet, etc, run}},
+		"parents of shares": {
+			off + "policy: {share: {a: {path: /srv/x/a}, b: {path: /srv/x/b/}, c: {path: /data}, d: {path: /run/d}}}",
+			[]string{kubelet, readOnly("/data", "/host"), readOnly("/run", "/host"), readOnly("/srv/x", "/host")},
+		},
+		"shares where the caretaker is": {
+			"policy: {share: {a: {path: /etc/kubernetes/pki}, b: {path: /etc/ssl}, c: {path: /run/spire/sockets}, d: {path: /runner/x}}}",
+			[]string{kubelet, etc, run, readOnly("/runner", "/host")},
+		},
+		"alike and odd paths": {
+			off + `policy: {share: {a: {path: /a/b/x}, b: {path: /a-b/x}, c: {path: "/É: #/x"}}}`,
+			[]string{kubelet, readOnly("/a-b", "/host"), readOnly("/a/b", "/host"), readOnly("/É: #", "/host")},
+		},
+		"policy as text":       {off + `policy: "share: {a: {path: /srv/a}}"`, []string{kubelet, readOnly("/srv", "/host")}},
+		"a provider elsewhere": {off + "policy: {secrets: {a: {providerDir: /opt/p/}, b: {providerDir: /opt/p}}}", []string{kubelet, readOnly("/opt/p", "")}},
+		"providers": {
+			off + "policy: {secrets: {a: {provider: vault}}}",
+			[]string{kubelet, readOnly("/etc/kubernetes/secrets-store-csi-providers", ""), readOnly("/var/run/secrets-store-csi-providers", "")},
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := render(t, c.values)
+			hostPaths := map[string]string{}
+			for _, v := range r.pod().Volumes {
+				if _, taken := hostPaths[v.Name]; taken || !regexp.MustCompile(`^[a-z0-9][-a-z0-9]{0,62}$`).MatchString(v.Name) {
+					t.Errorf("the volume name %q is taken or invalid", v.Name)
+				}
+				hostPaths[v.Name] = v.HostPath.Path
+			}
+			var got []string
+			for _, m := range r.driver().VolumeMounts {
+				if path := hostPaths[m.Name]; path != "" {
+					got = append(got, path+" at "+m.MountPath+" "+m.MountPropagation+map[bool]string{true: " read-only"}[m.ReadOnly])
+				}
+			}
+			check(t, "mounts", got, c.want)
+		})
+	}
+}
+
+func TestTokenRequestsFollowThePolicy(t *testing.T) {
+	for policy, want := range map[string]string{
+		"{}":                 "[]",
+		"{secrets: {a: {}}}": "[]",
+		"{secrets: {a: {audience: vault}, b: {audience: 'api://x'}, c: {audience: vault}, d: {}}}": "[{api://x} {vault}]",
+	} {
+		check(t, policy, fmt.Sprint(render(t, "policy: "+policy)["CSIDriver"].Spec.TokenRequests), want)
+	}
+}
+
+func TestPolicyReachesTheDriverUnchanged(t *testing.T) {
+	policy := func(r release) string { return r["DaemonSet"].Spec.Template.Metadata.Annotations["inline-csi/policy"] }
+	check(t, "a large number", policy(render(t, "policy: {cache: {maxEntryFiles: 5000000}}")), "cache:\n  maxEntryFiles: 5000000")
+
+	example, err := os.ReadFile("../../examples/policy.yaml")
+	must(t, err)
+	for _, text := range []string{string(example), "\ufeff---\r\n# {{ fail }}\r\nscratch: {}\r\n", "\n  scratch: {}"} {
+		file := t.TempDir() + "/policy.yaml"
+		must(t, os.WriteFile(file, []byte(text), 0o600))
+		check(t, "text", policy(render(t, "", "--set-file=policy="+file)), text)
+	}
+}
+
+func TestOptions(t *testing.T) {
+	r := render(t, `
+driverName: my.example.com
+image: {repository: example.com/my, tag: 20260101}
+imagePullSecrets: [{name: login}]
+keepCSIDriver: true
+memoryLimitWarning: false
+podMonitor: {enabled: true, labels: {release: prometheus}}
+podLabels: {team: storage, app.kubernetes.io/instance: wrong}
+proxy: {https: "http://proxy:3128"}
+privateCA: {configMap: roots, pem: "-----BEGIN CERTIFICATE-----\nAAAA\n"}
+extraEnv: [{name: EXTRA, value: "1"}]
+`)
+	check(t, "kinds", slices.Sorted(maps.Keys(r)), []string{"CSIDriver", "DaemonSet", "PodMonitor"})
+	check(t, "name", r["CSIDriver"].Metadata.Name, "my.example.com")
+	check(t, "annotations", r["CSIDriver"].Metadata.Annotations, map[string]string{"helm.sh/resource-policy": "keep"})
+	check(t, "image", r.driver().Image, "example.com/my:20260101")
+	check(t, "caretaker's image", slices.Contains(r.driver().Args, "--caretaker-image=example.com/my:20260101"), true)
+	check(t, "pull secrets", fmt.Sprint(r.pod().ImagePullSecrets), "[{login}]")
+	check(t, "env", r.env(), map[string]string{
+		"NODE_NAME": "", "INLINE_CSI_KUBELET_DIR": "/var/lib/kubelet", "INLINE_CSI_DRIVER_NAME": "my.example.com",
+		"https_proxy": "http://proxy:3128", "HTTPS_PROXY": "http://proxy:3128", "SSL_CERT_DIR": "/etc/inline-csi/ca", "EXTRA": "1",
+	})
+
+	monitor, labels := r["PodMonitor"], r["DaemonSet"].Spec.Template.Metadata.Labels
+	check(t, "monitor's label", monitor.Metadata.Labels["release"], "prometheus")
+	check(t, "monitor's port", monitor.Spec.PodMetricsEndpoints[0].Port, r.driver().Ports[0].Name)
+	check(t, "pod's label", labels["team"], "storage")
+	delete(labels, "team")
+	check(t, "monitor's selector", monitor.Spec.Selector.MatchLabels, labels)
+	check(t, "DaemonSet's selector", r["DaemonSet"].Spec.Selector.MatchLabels, labels)
+}
+
+func TestOldClusterGetsNoAdmissionPolicy(t *testing.T) {
+	r := render(t, "", "--kube-version=1.29.4-eks-1234")
+	check(t, "kinds", slices.Sorted(maps.Keys(r)), []string{"CSIDriver", "DaemonSet"})
+}
+
+func TestBadValuesAreNamed(t *testing.T) {
+	for values, want := range map[string]string{
+		"kubletDir: /data":                    "kubletDir",
+		"kubeletDir: data":                    "kubeletDir",
+		"kubeletDir: /":                       "kubeletDir",
+		"driverName: My_Driver":               "driverName",
+		"caretaker: {mode: on}":               "mode",
+		"image: {tag: 1.10}":                  "tag",
+		"log: {level: loud}":                  "level",
+		"sweepInterval: 60":                   "sweepInterval",
+		"privateCA: {pem: ca.crt}":            "pem",
+		"policy: [scratch]":                   "policy",
+		"policy: policy.yaml":                 "policy is not a YAML map",
+		"policy: {share: {a: {}}}":            "path",
+		`policy: "share: {a: {path: run/a}}"`: "share a needs an absolute path",
+		`policy: "share: {a: {path: /a/..}}"`: "share a needs an absolute path",
+		`policy: "share: {a: /run/a}"`:        "share a needs an absolute path",
+	} {
+		if _, err := tryRender(t, values); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want an error with %q", values, err, want)
+		}
+	}
+}
+
+func TestEveryValueIsDocumented(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/install.md")
+	must(t, err)
+	text, err := os.ReadFile(deploy + "/chart/values.yaml")
+	must(t, err)
+	var values map[string]json.RawMessage
+	must(t, yaml.Unmarshal(text, &values))
+	for name := range values {
+		if !regexp.MustCompile("`" + name + "[.`]").Match(manual) {
+			t.Errorf("docs/install.md does not describe %s", name)
+		}
+	}
+}

@@ -1,0 +1,136 @@
+// Package chart tests what helm makes of deploy/chart.
+package chart
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"testing"
+
+	"sigs.k8s.io/yaml"
+)
+
+const deploy = "../../deploy"
+
+// object has the fields that the tests read, of every kind in the chart.
+type object struct {
+	Kind     string
+	Metadata metadata
+	Spec     struct {
+		TokenRequests       []struct{ Audience string }
+		PodMetricsEndpoints []struct{ Port string }
+		Selector            struct{ MatchLabels map[string]string }
+		Template            struct {
+			Metadata metadata
+			Spec     podSpec
+		}
+	}
+}
+
+type metadata struct {
+	Name                string
+	Labels, Annotations map[string]string
+}
+
+type podSpec struct {
+	PriorityClassName            string
+	Tolerations                  []map[string]string
+	HostPID, HostNetwork         bool
+	AutomountServiceAccountToken *bool
+	ImagePullSecrets             []struct{ Name string }
+	Containers                   []container
+	Volumes                      []struct {
+		Name     string
+		HostPath struct{ Path string }
+	}
+}
+
+type container struct {
+	Image         string
+	Command, Args []string
+	Env           []struct{ Name, Value string }
+	Ports         []struct {
+		Name     string
+		HostPort int
+	}
+	VolumeMounts []struct {
+		Name, MountPath, MountPropagation string
+		ReadOnly                          bool
+	}
+}
+
+// release holds the rendered objects by kind.
+type release map[string]object
+
+func (r release) pod() podSpec      { return r["DaemonSet"].Spec.Template.Spec }
+func (r release) driver() container { return r.pod().Containers[0] }
+
+func (r release) env() map[string]string {
+	env := map[string]string{}
+	for _, variable := range r.driver().Env {
+		env[variable.Name] = variable.Value
+	}
+	return env
+}
+
+// findHelm also shows the test cache which files helm is going to read.
+func findHelm(t *testing.T) string {
+	t.Helper()
+	must(t, filepath.WalkDir(deploy, func(path string, _ fs.DirEntry, _ error) error {
+		_, err := os.Stat(path)
+		return err
+	}))
+	tools := cmp.Or(os.Getenv("ONENODE_TOOLS"), "/var/tmp/onenode-tools")
+	for _, name := range []string{"helm", tools + "/bin/helm"} {
+		if helm, err := exec.LookPath(name); err == nil {
+			return helm
+		}
+	}
+	t.Skip("helm is not installed")
+	return ""
+}
+
+func tryRender(t *testing.T, values string, args ...string) (release, error) {
+	t.Helper()
+	cmd := exec.Command(findHelm(t), append([]string{"template", "test", deploy + "/chart", "--kube-version=1.34.0", "--values=-"}, args...)...)
+	var stderr bytes.Buffer
+	cmd.Stdin, cmd.Stderr = strings.NewReader(values), &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		return nil, fmt.Errorf("%w: %s", err, &stderr)
+	}
+	objects := release{}
+	for document := range strings.SplitSeq(string(out), "\n---\n") {
+		var o object
+		must(t, yaml.Unmarshal([]byte(document), &o))
+		objects[o.Kind] = o
+	}
+	return objects, nil
+}
+
+func render(t *testing.T, values string, args ...string) release {
+	t.Helper()
+	objects, err := tryRender(t, values, args...)
+	must(t, err)
+	return objects
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func check[T any](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("%s:\n got %+v\nwant %+v", what, got, want)
+	}
+}

@@ -1,0 +1,135 @@
+package csiserver
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/assemble"
+	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
+	"github.com/inline-csi/inline-csi/pkg/internal/publish"
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+const (
+	kubeletPrefix = "csi.storage.k8s.io/"
+	tokensKey     = kubeletPrefix + "serviceAccount.tokens"
+
+	maxAttributes = 32
+	maxNameBytes  = 128
+	maxValueBytes = 4096
+)
+
+func invalid(message string) error { return volume.Errorf(volume.ErrInvalid, "%s", message) }
+
+func parsePublish(dir kubeletdir.Dir, req *csi.NodePublishVolumeRequest) (r publish.Request, err error) {
+	if req.GetVolumeId() == "" || req.GetTargetPath() == "" || req.GetVolumeCapability() == nil {
+		return r, invalid("the request needs a volume ID, a target path and a volume capability")
+	}
+	if r.Group, err = parseCapability(req.GetVolumeCapability()); err != nil {
+		return r, err
+	}
+	if r.Pod, err = parsePod(req.GetVolumeContext()); err != nil {
+		return r, err
+	}
+	if r.Target, err = dir.Target(req.GetTargetPath()); err != nil {
+		return r, err
+	}
+	r.ID = req.GetVolumeId()
+	if !kubeletdir.IsPlainName(r.ID) {
+		return r, invalid("the volume ID must be at most 128 letters, digits, dots, dashes and underscores")
+	}
+	if r.Target.IsKubelets() && (r.Target.PodUID != r.Pod.UID || r.Target.Handle() != r.ID) {
+		return r, invalid("the volume ID, the pod UID and the target path do not belong together")
+	}
+	if r.Attributes, err = parseAttributes(req.GetVolumeContext()); err != nil {
+		return r, err
+	}
+	mode := req.GetVolumeCapability().GetAccessMode().GetMode()
+	r.ReadOnly = req.GetReadonly() ||
+		mode == csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY || mode == csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
+	r.Secrets = map[string]volume.Secret{}
+	for name, value := range req.GetSecrets() {
+		if name != tokensKey {
+			r.Secrets[name] = volume.Secret(value)
+		}
+	}
+	// An author can fill the place that kubelet does not, but only with a token
+	// that they have already.
+	r.Tokens = parseTokens(cmp.Or(req.GetSecrets()[tokensKey], req.GetVolumeContext()[tokensKey]))
+	return r, nil
+}
+
+func parseCapability(capability *csi.VolumeCapability) (group int, err error) {
+	access := capability.GetMount()
+	switch fsType := access.GetFsType(); {
+	case access == nil:
+		return 0, invalid("block access is not supported: remove fsType: block, and mount the volume as a folder")
+	case fsType != "" && fsType != "ext4":
+		return 0, invalid("the driver picks the file system: remove fsType, and use the attribute medium: memory for a tmpfs")
+	case len(access.GetMountFlags()) > 0:
+		return 0, invalid("mount options are not supported: remove them")
+	case access.GetVolumeMountGroup() == "":
+		return assemble.NoGroup, nil
+	}
+	id, err := strconv.ParseUint(access.GetVolumeMountGroup(), 10, 31)
+	if err != nil {
+		return 0, invalid("fsGroup must be a number from 0 to 2147483647")
+	}
+	return int(id), nil
+}
+
+func parsePod(context map[string]string) (volume.Pod, error) {
+	pod := volume.Pod{
+		Namespace: context[kubeletPrefix+"pod.namespace"], Name: context[kubeletPrefix+"pod.name"],
+		UID: context[kubeletPrefix+"pod.uid"], ServiceAccount: context[kubeletPrefix+"serviceAccount.name"],
+	}
+	switch ephemeral := context[kubeletPrefix+"ephemeral"]; {
+	case ephemeral != "true" && (ephemeral != "" || pod.UID != ""):
+		return pod, invalid("this driver serves inline volumes only: write the csi volume in the pod's spec, not in a PersistentVolume")
+	case pod.Namespace == "" || pod.Name == "" || pod.UID == "":
+		return pod, invalid("the request has no pod information: the CSIDriver needs podInfoOnMount: true, and the volume must be inline")
+	case !kubeletdir.IsPlainName(pod.UID) || max(len(pod.Namespace), len(pod.Name), len(pod.ServiceAccount)) > 253:
+		return pod, invalid("the pod information is malformed")
+	}
+	return pod, nil
+}
+
+func parseAttributes(context map[string]string) (volume.Attributes, error) {
+	attributes := volume.Attributes{}
+	for name, value := range context {
+		switch {
+		case strings.HasPrefix(name, kubeletPrefix): // a later kubelet may add more
+		case len(name) > maxNameBytes:
+			return nil, invalid(fmt.Sprintf("attribute name %.40q... is longer than the limit of %d bytes", name, maxNameBytes))
+		case len(value) > maxValueBytes:
+			return nil, invalid(fmt.Sprintf("attribute %q is longer than the limit of %d bytes", name, maxValueBytes))
+		case len(attributes) == maxAttributes:
+			return nil, invalid(fmt.Sprintf("the volume has more than the limit of %d attributes", maxAttributes))
+		default:
+			attributes[name] = value
+		}
+	}
+	return attributes, nil
+}
+
+// parseTokens takes what kubelet cannot have written for no tokens at all.
+func parseTokens(text string) map[string]volume.Token {
+	var byAudience map[string]struct {
+		Token   string    `json:"token"`
+		Expires time.Time `json:"expirationTimestamp"`
+	}
+	if text == "" || json.Unmarshal([]byte(text), &byAudience) != nil {
+		return nil
+	}
+	tokens := map[string]volume.Token{}
+	for audience, t := range byAudience {
+		tokens[audience] = volume.Token{Value: volume.Secret(t.Token), Expires: t.Expires}
+	}
+	return tokens
+}

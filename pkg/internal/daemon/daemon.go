@@ -1,0 +1,131 @@
+// Package daemon is the life of a process, driver or caretaker: it stands by,
+// serves a term, hands over, and in the end leaves or retires.
+package daemon
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/caretaker"
+	"github.com/inline-csi/inline-csi/pkg/internal/control"
+	"github.com/inline-csi/inline-csi/pkg/internal/handover"
+	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
+	"github.com/inline-csi/inline-csi/pkg/internal/metrics"
+	"github.com/inline-csi/inline-csi/pkg/internal/registration"
+	"github.com/inline-csi/inline-csi/pkg/internal/sources"
+)
+
+// The defaults that a driver and a caretaker share.
+const (
+	DefaultDriverName    = "inline.csi.internal"
+	DefaultKubeletDir    = "/var/lib/kubelet"
+	DefaultStaticPodDir  = "/etc/kubernetes/manifests"
+	DefaultSweepInterval = time.Minute
+)
+
+// Config describes a process.
+type Config struct {
+	Dir               kubeletdir.Dir
+	NodeName, Version string
+	// Sources makes this process a driver; without, it is a caretaker.
+	Sources *sources.Set
+	// Caretaker is what a driver installs, or what a caretaker is run by.
+	Caretaker caretaker.Config
+	// Revision is the one that an installed caretaker reports.
+	Revision      string
+	SweepInterval time.Duration
+	// DiskInMemory puts disk space in a tmpfs, for a process without loop devices.
+	DiskInMemory bool
+	// KeepCache spares the cache when the process retires.
+	KeepCache bool
+	Log       *slog.Logger
+}
+
+// Daemon is one process.
+type Daemon struct {
+	Config
+	candidate handover.Candidate
+	metrics   *metrics.Metrics
+
+	leaving context.Context
+	// Leave asks the process to go as soon as no pod depends on it.
+	Leave func()
+
+	joined  atomic.Bool
+	serving atomic.Pointer[services]
+}
+
+// New checks the configuration, and changes nothing on the node.
+func New(c Config) (*Daemon, error) {
+	if err := c.Dir.Check(); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(registration.CheckPaths(c.Dir), c.Caretaker.Check()); err != nil {
+		return nil, err
+	}
+	var sinceBoot unix.Timespec
+	if err := unix.ClockGettime(unix.CLOCK_BOOTTIME, &sinceBoot); err != nil {
+		return nil, err
+	}
+	self := control.Member{Role: control.Caretaker, Version: c.Version, PID: os.Getpid(), Started: time.Duration(sinceBoot.Nano())}
+	if c.Sources != nil {
+		self.Role = control.Driver
+		if err := c.Dir.CheckPropagation(); err != nil {
+			return nil, err
+		}
+	} else if c.Caretaker.Mode != caretaker.Off {
+		self.Via, self.Revision = string(c.Caretaker.Mode), c.Revision
+	}
+	d := &Daemon{Config: c}
+	d.candidate = handover.Candidate{Dir: c.Dir, Self: self, StandingBy: func(server control.Member) {
+		d.joined.Store(true)
+		c.Log.Info("standing by", "for", server.Role, "version", server.Version)
+	}}
+	d.metrics = metrics.New(c.Version, d.report)
+	d.leaving, d.Leave = context.WithCancel(context.Background())
+	return d, nil
+}
+
+func (d *Daemon) isDriver() bool { return d.Sources != nil }
+
+// Run returns when the process has left, or at once when ctx ends.
+func (d *Daemon) Run(ctx context.Context) error {
+	defer d.candidate.Sockets.Close()
+	defer context.AfterFunc(ctx, d.Leave)()
+	for {
+		// A process that stands by can go at once, since another one serves.
+		lock, err := d.candidate.Await(d.leaving)
+		switch {
+		case errors.Is(err, handover.ErrDismissed):
+			d.Log.Info("dismissed by the driver")
+			return d.awaitStop(d.Caretaker.Remove(ctx))
+		case errors.Is(err, context.Canceled):
+			return nil
+		case err != nil:
+			return err
+		}
+		retired, err := d.serve(ctx, lock)
+		if retired || err != nil {
+			return d.awaitStop(err)
+		}
+	}
+}
+
+// awaitStop lets an installed caretaker that has removed itself be stopped by
+// its host, which might restart it if it simply ended.
+func (d *Daemon) awaitStop(err error) error {
+	if err == nil && d.candidate.Self.Via != "" {
+		d.candidate.Sockets.Close()
+		select {
+		case <-d.leaving.Done():
+		case <-time.After(time.Minute):
+		}
+	}
+	return err
+}

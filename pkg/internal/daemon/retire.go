@@ -1,0 +1,52 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/atomicfile"
+	"github.com/inline-csi/inline-csi/pkg/internal/handover"
+	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
+	"github.com/inline-csi/inline-csi/pkg/internal/record"
+	"github.com/inline-csi/inline-csi/pkg/internal/registration"
+	"github.com/inline-csi/inline-csi/pkg/internal/teardown"
+)
+
+const cacheName = "cache"
+
+func (d *Daemon) isIdle() bool { return IsIdle(d.Dir) }
+
+// IsIdle reports whether it is certain that no pod needs the driver.
+func IsIdle(dir kubeletdir.Dir) bool {
+	if folders, err := record.List(dir); err != nil || len(folders) > 0 {
+		return false
+	}
+	owes, err := dir.OwesUnpublish()
+	return err == nil && !owes
+}
+
+// retire removes all that the driver has on the node. The caretaker's entry on
+// the host goes late, so that a crash before then is followed by another try.
+func (d *Daemon) retire(ctx context.Context) error {
+	d.Log.Info("no volume is left; removing the driver from the node")
+	var keep []string
+	if entries, _ := os.ReadDir(d.Dir.State(cacheName, "entries")); d.KeepCache && len(entries) > 0 {
+		keep = append(keep, cacheName)
+	}
+	return RemoveState(d.Dir, keep, func() error { return d.Caretaker.Remove(ctx) })
+}
+
+// RemoveState deregisters the driver and deletes its folder, but for the names
+// to keep. The caller holds the lock, which goes last, just after beforeLock.
+func RemoveState(dir kubeletdir.Dir, keep []string, beforeLock func() error) error {
+	err := errors.Join(
+		registration.Remove(dir),
+		teardown.Contents(dir.State(), append(keep, handover.LockName, "caretaker")...),
+		beforeLock(),
+		teardown.Tree(dir.State("caretaker")),
+		atomicfile.Remove(dir.State(handover.LockName)),
+	)
+	_ = os.Remove(dir.State()) // it stays if something is kept, or a new driver has come
+	return err
+}

@@ -1,0 +1,102 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/handover"
+)
+
+const (
+	// tick paces the serving process's look at its sockets and its lock.
+	tick = 500 * time.Millisecond
+	// retireAfter lets a driver that only restarts come back first.
+	retireAfter = 5 * time.Second
+)
+
+// ending is why a process stops serving. The zero value is to give up the lock
+// to whoever takes it.
+type ending struct {
+	successor *handover.Peer
+	retire    bool
+}
+
+// serve is one term as the node's server.
+func (d *Daemon) serve(ctx context.Context, lock *handover.Lock) (retired bool, err error) {
+	seat := handover.NewSeat(lock, d.candidate.Self, d.answer)
+	for {
+		running, err := d.start(seat)
+		if err != nil {
+			seat.Close()
+			return false, err
+		}
+		end := d.watch(ctx, seat, running)
+		if err := running.stop(); err != nil {
+			return false, err // the lock stays held until the process is gone
+		}
+		switch {
+		case end.successor != nil:
+			if !seat.HandTo(end.successor, d.candidate.Sockets) {
+				continue
+			}
+			d.Log.Info("handed over", "to", end.successor.Role, "version", end.successor.Version)
+		case end.retire:
+			// Now that no call is running, look once more.
+			if !d.isIdle() || seat.Successor(d.leaving.Err() != nil) != nil {
+				continue
+			}
+			retired, err = true, d.retire(ctx)
+		}
+		seat.Close()
+		return retired, err
+	}
+}
+
+// watch keeps the sockets in place until it is time to stop serving.
+func (d *Daemon) watch(ctx context.Context, seat *handover.Seat, running *services) ending {
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	neededAt, leave, lastTrouble := time.Now(), d.leaving.Done(), ""
+	for {
+		if ctx.Err() != nil {
+			return ending{}
+		}
+		if !seat.Valid() {
+			d.Log.Warn("the lock file is gone; starting again")
+			return ending{}
+		}
+		if err := errors.Join(seat.Listen(), running.repairSockets()); err != nil && err.Error() != lastTrouble {
+			lastTrouble = err.Error()
+			d.Log.Error("cannot make a socket; trying again", "error", err)
+		}
+		seat.Share(d.candidate.Sockets)
+
+		leaving := d.leaving.Err() != nil
+		if successor := seat.Successor(leaving); successor != nil {
+			return ending{successor: successor}
+		}
+		switch {
+		case d.isDriver() && !leaving:
+		case !d.isIdle():
+			neededAt = time.Now()
+			if leaving && !d.isDriver() {
+				return ending{} // its host is restarting it, or the node is going down
+			}
+		case leaving || time.Since(neededAt) >= retireAfter:
+			return ending{retire: true}
+		}
+
+		select {
+		case <-ticker.C:
+		case <-seat.Changed:
+		case <-ctx.Done():
+		case <-leave:
+			leave = nil
+			ticker.Reset(tick / 5)
+			if ctx.Err() == nil {
+				d.Log.Info("asked to stop; serving until another process does, or no volume is left")
+			}
+		}
+	}
+}

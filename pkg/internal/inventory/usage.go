@@ -1,0 +1,63 @@
+package inventory
+
+import (
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/cache"
+	"github.com/inline-csi/inline-csi/pkg/internal/mount"
+	"github.com/inline-csi/inline-csi/pkg/internal/probe"
+)
+
+// Count is how much of a limit is taken.
+type Count struct {
+	Used      int64 `json:"used"`
+	Available int64 `json:"available"`
+	Limit     int64 `json:"limit"`
+}
+
+// Usage is what a volume holds.
+type Usage struct{ Bytes, Inodes Count }
+
+// Usage measures a mounted volume. It never reports the node's own disk: a host
+// folder counts as nothing, and read-only cached content as its entry.
+func (v Volume) Usage() (Usage, error) {
+	switch plan := v.Record.Plan; {
+	case plan.HostFolder != "":
+		return Usage{}, nil
+	case plan.Entry != "" && !plan.Space.Exists():
+		info, err := cache.ReadInfo(v.Folder.Reference())
+		return Usage{Bytes: Count{Used: info.Bytes, Limit: info.Bytes}, Inodes: Count{Used: info.Files, Limit: info.Files}}, err
+	}
+	return probe.Run(v.Target.Path, func() (Usage, error) {
+		var fs unix.Statfs_t
+		err := unix.Statfs(v.Target.Path, &fs)
+		return Usage{
+			Bytes:  Count{Used: int64(fs.Blocks-fs.Bfree) * fs.Bsize, Available: int64(fs.Bavail) * fs.Bsize, Limit: int64(fs.Blocks) * fs.Bsize},
+			Inodes: Count{Used: int64(fs.Files - fs.Ffree), Available: int64(fs.Ffree), Limit: int64(fs.Files)},
+		}, os.NewSyscallError("statfs", err)
+	})
+}
+
+// HostFolderReplaced reports whether the mounted host folder is no longer the
+// one at its path. It fails while there is none.
+func (v Volume) HostFolderReplaced(hostRoot string) (bool, error) {
+	path := v.Record.Plan.HostFolder
+	if path == "" || !v.Mounted {
+		return false, nil
+	}
+	return probe.Run(v.Target.Path, func() (bool, error) {
+		folder, err := mount.OpenIn(hostRoot, path)
+		if err != nil {
+			return false, err
+		}
+		defer folder.Close()
+		current, err := folder.Stat()
+		if err != nil {
+			return false, err
+		}
+		mounted, err := os.Stat(v.Target.Path)
+		return err != nil || !os.SameFile(current, mounted), nil
+	})
+}

@@ -1,0 +1,166 @@
+package publish
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/mount"
+	"github.com/inline-csi/inline-csi/pkg/internal/record"
+	"github.com/inline-csi/inline-csi/pkg/internal/teardown"
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+// Publish makes sure that the volume is mounted on its target.
+//
+// After a final error kubelet forgets the volume, and sends no unpublish. So a
+// new volume that fails is rolled back, and one that may hold data fails only
+// with [volume.ErrUnavailable], which is not final.
+func (p *Publisher) Publish(ctx context.Context, r Request) error {
+	unlock, err := p.lock(ctx, r.ID)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+
+	folder := record.FolderOf(p.Dir, r.ID)
+	rec, state := folder.Load()
+	mounted, err := mount.IsMountPoint(r.Target.Path)
+	switch {
+	case err != nil:
+		return uncertain(err)
+	case state == record.Finished && rec.Arguments != r.arguments():
+		return conflict(mounted || rec.Target != r.Target.Relative)
+	case mounted && state == record.Absent && !r.Target.IsKubelets():
+		return volume.Errorf(ErrConflict, "something else is mounted on the target")
+	case mounted:
+		p.republish(ctx, r, rec, state)
+		return nil
+	case !state.Unused():
+		return uncertain(p.restore(ctx, r, rec, state))
+	}
+
+	if state == record.HalfMade {
+		if err := p.remove(folder); err != nil {
+			return uncertain(err)
+		}
+	}
+	if err := p.create(ctx, r, folder); err != nil {
+		return p.rollBack(r, folder, err)
+	}
+	return nil
+}
+
+// create makes a new volume.
+func (p *Publisher) create(ctx context.Context, r Request, folder record.Folder) error {
+	if err := p.Dir.CheckReachable(r.Target); err != nil {
+		return err
+	}
+	d, err := p.describe(ctx, r)
+	if err != nil {
+		return err
+	}
+	if err := p.admit(r, &d); err != nil {
+		return err
+	}
+	if err := folder.Begin(d.record); err != nil {
+		return err
+	}
+	built, err := p.Build(ctx, d.volume(r, folder))
+	if err != nil {
+		return err
+	}
+	defer built.Close()
+	if err := folder.Finish(d.record.Plan.Space.Medium == volume.Disk); err != nil {
+		return err
+	}
+	if err := built.Attach(r.Target.Path); err != nil {
+		return err
+	}
+	p.settle(r.ID, d.record.Plan)
+	p.logChange(ctx, "published", d.record)
+	return nil
+}
+
+// rollBack leaves nothing of a new volume, or else makes kubelet come back.
+func (p *Publisher) rollBack(r Request, folder record.Folder, cause error) error {
+	// Only a retry can join a fetch that is still running.
+	if !errors.Is(cause, volume.ErrUnavailable) {
+		p.forget(r.ID)
+	}
+	var err error
+	if _, state := folder.Load(); state != record.Absent {
+		err = errors.Join(teardown.Target(r.Target.Path, r.Target.IsKubelets()), folder.Remove())
+	}
+	if p.release(r.ID); err != nil {
+		return uncertain(errors.Join(cause, err))
+	}
+	return cause
+}
+
+// restore mounts a volume again, as after a reboot. What is on the node needs
+// neither the source nor the policy, so the pod gets back just what it had.
+func (p *Publisher) restore(ctx context.Context, r Request, rec record.Record, state record.State) error {
+	if p.Sources == nil {
+		return errors.New("the volume is not mounted, and only the driver can mount it again; its data is kept")
+	}
+	if err := p.Dir.CheckReachable(r.Target); err != nil {
+		return err
+	}
+	folder := record.FolderOf(p.Dir, r.ID)
+	d := description{record: rec}
+	if state != record.Finished || !p.isOnNode(rec) {
+		var err error
+		if d, err = p.describeAgain(ctx, r, rec, folder); err != nil {
+			return err
+		}
+	}
+	if d.record.Plan.Space.Medium == volume.Disk {
+		if _, err := os.Lstat(folder.Disk()); err != nil && state == record.Newer {
+			return errors.New("a newer version of the driver made this volume, and is needed to mount it; its data is kept")
+		} else if err != nil {
+			d.record.Problem = "its disk file was missing, so it was made again, empty"
+		}
+	}
+	p.restoreClaim(d.record)
+	built, err := p.Build(ctx, d.volume(r, folder))
+	if err != nil {
+		return err
+	}
+	defer built.Close()
+	if err := built.Attach(r.Target.Path); err != nil {
+		return err
+	}
+	if state != record.Newer {
+		d.record.PodsIdentity, _ = p.Dir.PodsIdentity() // without it, the sweeper only reports
+		p.save(folder, rec, d.record)
+	}
+	p.settle(r.ID, d.record.Plan)
+	p.logChange(ctx, "mounted again", d.record)
+	return nil
+}
+
+// isOnNode reports whether a volume can be rebuilt from its record alone.
+func (p *Publisher) isOnNode(rec record.Record) bool {
+	if rec.Plan.Entry != "" {
+		_, cached := p.Cache.Workspace(rec.ID).Hold(rec.Plan.Entry)
+		return cached
+	}
+	return rec.Plan.HostFolder == "" && !rec.Plan.Files
+}
+
+func conflict(inUse bool) error {
+	err := volume.Errorf(ErrConflict, "the volume is already published with other arguments")
+	if inUse {
+		return err
+	}
+	return uncertain(err)
+}
+
+// uncertain keeps an error's words, and replaces its class.
+func uncertain(err error) error {
+	if err == nil {
+		return nil
+	}
+	return volume.Errorf(volume.ErrUnavailable, "%s", err.Error())
+}

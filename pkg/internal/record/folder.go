@@ -1,0 +1,166 @@
+package record
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/atomicfile"
+	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
+	"github.com/inline-csi/inline-csi/pkg/internal/teardown"
+)
+
+// The record's name says whether a pod can have used the volume. It is renamed
+// just before the mount, and back at the start of teardown.
+const (
+	finishedName = "record.json"
+	pendingName  = "pending.json"
+)
+
+// State says how far a volume got, and how much we know of it.
+type State int
+
+// The states of a volume.
+const (
+	// Absent has no folder.
+	Absent State = iota
+	// HalfMade is not in use by any pod, and safe to remove.
+	HalfMade
+	// Finished has a good record, and may hold a pod's data.
+	Finished
+	// Lost has no usable record, and may hold a pod's data.
+	Lost
+	// Newer has a record of a later format, which must be left as it is.
+	Newer
+)
+
+// Unused reports whether no pod can have used the volume.
+func (s State) Unused() bool { return s == Absent || s == HalfMade }
+
+// Folder holds one volume's record and all that the volume owns.
+type Folder struct{ ID, path string }
+
+// FolderOf returns the folder for an ID that is a [kubeletdir.IsPlainName].
+func FolderOf(dir kubeletdir.Dir, id string) Folder {
+	return Folder{ID: id, path: dir.State("volumes", id)}
+}
+
+// List returns every volume's folder.
+func List(dir kubeletdir.Dir) ([]Folder, error) {
+	entries, err := os.ReadDir(dir.State("volumes"))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var folders []Folder
+	for _, entry := range entries {
+		if entry.IsDir() && kubeletdir.IsPlainName(entry.Name()) {
+			folders = append(folders, FolderOf(dir, entry.Name()))
+		}
+	}
+	return folders, err
+}
+
+// Disk is the file behind a writable part on disk.
+func (f Folder) Disk() string { return f.path + "/disk" }
+
+// Reference is the file that keeps a cache entry from being evicted.
+func (f Folder) Reference() string { return f.path + "/cache-ref" }
+
+// Live is the folder that the pod sees when cached content refreshes.
+func (f Folder) Live() string { return f.path + "/live" }
+
+// Layer is where a writable layer is mounted while its overlay is made.
+func (f Folder) Layer() string { return f.path + "/layer" }
+
+// Load reads the record, which is the zero value unless the state is Finished.
+func (f Folder) Load() (Record, State) {
+	data, err := os.ReadFile(f.path + "/" + finishedName)
+	if errors.Is(err, fs.ErrNotExist) {
+		return Record{}, f.stateWithoutRecord()
+	}
+	record, err := parse(data)
+	switch {
+	case errors.Is(err, errNewer):
+		return Record{}, Newer
+	case err != nil, record.ID != f.ID:
+		return Record{}, Lost
+	}
+	return record, Finished
+}
+
+func (f Folder) stateWithoutRecord() State {
+	entries, err := os.ReadDir(f.path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return Absent
+	}
+	if _, pendingErr := os.Lstat(f.path + "/" + pendingName); pendingErr == nil || err == nil && len(entries) == 0 {
+		return HalfMade
+	}
+	return Lost
+}
+
+// Begin makes the folder of a new volume, before anything else is made.
+func (f Folder) Begin(r Record) error {
+	data, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	if err := f.make(); err != nil {
+		return err
+	}
+	return os.WriteFile(f.path+"/"+pendingName, data, 0o600)
+}
+
+func (f Folder) make() error {
+	if os.Mkdir(f.path, 0o700) == nil {
+		return nil
+	}
+	return os.MkdirAll(f.path, 0o700)
+}
+
+// Finish declares that a pod may use the volume from now on. That needs to be
+// durable only if something of the volume is.
+func (f Folder) Finish(durable bool) error {
+	finished := f.path + "/" + finishedName
+	if err := unix.Rename(f.path+"/"+pendingName, finished); err != nil || !durable {
+		return os.NewSyscallError("finish the record", err)
+	}
+	return errors.Join(atomicfile.Sync(finished), atomicfile.Sync(f.path), atomicfile.Sync(filepath.Dir(f.path)))
+}
+
+// Save replaces the record of a volume that is in use.
+func (f Folder) Save(r Record) error {
+	data, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	if err := f.make(); err != nil {
+		return err
+	}
+	return atomicfile.Write(f.path+"/"+finishedName, bytes.NewReader(data), 0o600)
+}
+
+// Remove deletes the folder, the record last. If it is cut short, what is left
+// counts as half-made.
+func (f Folder) Remove() error {
+	pending := f.path + "/" + pendingName
+	_ = unix.Rename(f.path+"/"+finishedName, pending) // there may be no record
+	if err := teardown.Contents(f.path, pendingName); err != nil {
+		return err
+	}
+	if unix.Unlink(pending) == nil && unix.Rmdir(f.path) == nil {
+		return nil
+	}
+	return teardown.Tree(f.path)
+}
+
+// HasOnlyRecord reports whether the volume owns nothing on disk.
+func (f Folder) HasOnlyRecord() bool {
+	entries, err := os.ReadDir(f.path)
+	return err == nil && len(entries) == 1 && entries[0].Name() == finishedName
+}

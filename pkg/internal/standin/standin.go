@@ -1,0 +1,187 @@
+// Package standin calls a driver the way kubelet does, for try and for tests.
+package standin
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"maps"
+	"os"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+const (
+	keyPrefix = "csi.storage.k8s.io/"
+	timeout   = 2 * time.Minute
+)
+
+// Volume is an inline volume of a pod.
+type Volume struct {
+	Pod        volume.Pod
+	Name       string
+	Attributes map[string]string
+	ReadOnly   bool
+	FSGroup    *int
+	Secrets    map[string]string
+	Tokens     map[string]string
+}
+
+// Kubelet is a kubelet's folder, and its side of the protocol.
+type Kubelet struct{ kubeletdir.Dir }
+
+// New lays out a kubelet's folder on a shared mount. Call it in a sandbox only.
+func New(root, driver string) (Kubelet, error) {
+	dir, err := kubeletdir.New(root, driver)
+	if err != nil {
+		return Kubelet{}, err
+	}
+	for _, path := range []string{dir.Pods(), filepath.Dir(dir.State()), dir.Registry()} {
+		err = errors.Join(err, os.MkdirAll(path, 0o755))
+	}
+	if err == nil {
+		err = errors.Join(unix.Mount(root, root, "", unix.MS_BIND, ""), unix.Mount("", root, "", unix.MS_SHARED, ""))
+	}
+	return Kubelet{dir}, err
+}
+
+// AwaitDriver returns once a driver answers, or with the error of one that has ended.
+func (k Kubelet) AwaitDriver(ended <-chan error) error {
+	for deadline := time.Now().Add(time.Minute); ; {
+		err := k.call(context.Background(), func(ctx context.Context, node csi.NodeClient) error {
+			_, err := node.NodeGetInfo(ctx, &csi.NodeGetInfoRequest{})
+			return err
+		})
+		if err == nil || time.Now().After(deadline) {
+			return err
+		}
+		select {
+		case err := <-ended:
+			return errors.Join(errors.New("the driver has ended"), err)
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+}
+
+// Request returns what kubelet would send for the volume.
+func (k Kubelet) Request(v Volume) *csi.NodePublishVolumeRequest {
+	target := k.TargetOf(v.Pod.UID, v.Name)
+	context := map[string]string{}
+	maps.Copy(context, v.Attributes)
+	for key, value := range map[string]string{
+		"pod.namespace": v.Pod.Namespace, "pod.name": v.Pod.Name, "pod.uid": v.Pod.UID,
+		"serviceAccount.name": v.Pod.ServiceAccount, "ephemeral": "true",
+	} {
+		context[keyPrefix+key] = value
+	}
+	if len(v.Tokens) > 0 {
+		tokens := map[string]map[string]string{}
+		for audience, token := range v.Tokens {
+			tokens[audience] = map[string]string{"token": token, "expirationTimestamp": time.Now().Add(time.Hour).UTC().Format(time.RFC3339)}
+		}
+		encoded, _ := json.Marshal(tokens) // strings always marshal
+		context[keyPrefix+"serviceAccount.tokens"] = string(encoded)
+	}
+	access := &csi.VolumeCapability_MountVolume{}
+	if v.FSGroup != nil {
+		access.VolumeMountGroup = strconv.Itoa(*v.FSGroup)
+	}
+	return &csi.NodePublishVolumeRequest{
+		VolumeId: target.Handle(), TargetPath: target.Path, Readonly: v.ReadOnly, Secrets: v.Secrets, VolumeContext: context,
+		VolumeCapability: &csi.VolumeCapability{
+			AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER},
+			AccessType: &csi.VolumeCapability_Mount{Mount: access},
+		},
+	}
+}
+
+// Publish prepares the volume's folder and publishes it. After a final error it
+// removes the folder again, as kubelet does.
+func (k Kubelet) Publish(ctx context.Context, v Volume) (string, error) {
+	target := k.TargetOf(v.Pod.UID, v.Name)
+	data, _ := json.Marshal(map[string]string{ // strings always marshal
+		"specVolID": v.Name, "volumeHandle": target.Handle(), "driverName": k.Driver, "volumeLifecycleMode": "Ephemeral",
+	})
+	if err := errors.Join(os.MkdirAll(filepath.Dir(target.Path), 0o755), os.WriteFile(target.DataFile(), data, 0o644)); err != nil {
+		return "", err
+	}
+	err := k.call(ctx, func(ctx context.Context, node csi.NodeClient) error {
+		_, err := node.NodePublishVolume(ctx, k.Request(v))
+		return err
+	})
+	if !IsUncertain(err) && err != nil {
+		_ = removeMountDir(target) // this fails, as it should, if the volume is mounted
+	}
+	return target.Path, err
+}
+
+// IsUncertain reports whether kubelet would follow this error with an unpublish.
+func IsUncertain(err error) bool {
+	switch status.Code(err) {
+	case codes.Canceled, codes.DeadlineExceeded, codes.Unavailable, codes.ResourceExhausted, codes.Aborted:
+		return true
+	}
+	return false
+}
+
+// Unpublish unpublishes the volume and removes its folder.
+func (k Kubelet) Unpublish(ctx context.Context, v Volume) error {
+	target := k.TargetOf(v.Pod.UID, v.Name)
+	err := k.call(ctx, func(ctx context.Context, node csi.NodeClient) error {
+		_, err := node.NodeUnpublishVolume(ctx, &csi.NodeUnpublishVolumeRequest{VolumeId: target.Handle(), TargetPath: target.Path})
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return removeMountDir(target)
+}
+
+func removeMountDir(target kubeletdir.Target) error {
+	for _, path := range []string{target.Path, target.DataFile(), filepath.Dir(target.Path)} {
+		if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+// Stats returns the volume's usage in bytes and in inodes.
+func (k Kubelet) Stats(ctx context.Context, v Volume) (bytes, inodes *csi.VolumeUsage, err error) {
+	target := k.TargetOf(v.Pod.UID, v.Name)
+	err = k.call(ctx, func(ctx context.Context, node csi.NodeClient) error {
+		reply, err := node.NodeGetVolumeStats(ctx, &csi.NodeGetVolumeStatsRequest{VolumeId: target.Handle(), VolumePath: target.Path})
+		for _, usage := range reply.GetUsage() {
+			if usage.GetUnit() == csi.VolumeUsage_BYTES {
+				bytes = usage
+			} else {
+				inodes = usage
+			}
+		}
+		return err
+	})
+	return bytes, inodes, err
+}
+
+// call dials afresh, as kubelet does for every call.
+func (k Kubelet) call(ctx context.Context, do func(context.Context, csi.NodeClient) error) error {
+	conn, err := grpc.NewClient("unix://"+k.Socket(), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return do(ctx, csi.NewNodeClient(conn))
+}

@@ -1,0 +1,181 @@
+package drivertest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/mount"
+	"github.com/inline-csi/inline-csi/pkg/internal/record"
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+// Case is a source, and one volume that it can serve.
+type Case struct {
+	Kind volume.Kind
+	// Policy is a policy file that allows Volume, in any number of pods.
+	Policy string
+	Volume Volume
+	// Check says what is wrong with the content of the published volume.
+	Check func(dir string) error
+}
+
+// Conform checks that a source keeps the driver's promises. Each check is a
+// subtest on a node of its own.
+func Conform(t *testing.T, c Case) {
+	t.Helper()
+	for _, check := range []struct {
+		name string
+		run  func(trial) error
+	}{
+		{"PublishesAndLeavesNothing", trial.lifeCycle},
+		{"ServesPodsConcurrently", trial.concurrentPods},
+		{"SurvivesRestartAndReboot", trial.restartAndReboot},
+		{"UnpublishesWithoutTheSource", trial.withoutSource},
+		{"RefusesBadAttributesClearly", trial.badAttributes},
+		{"KeepsCredentialsOutOfLogsAndState", trial.credentials},
+	} {
+		t.Run(check.name, func(t *testing.T) {
+			node := NewNode(t)
+			if err := check.run(trial{Case: c, ctx: t.Context(), node: node, stop: node.Serve(c.Policy, c.Kind)}); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+}
+
+type trial struct {
+	Case
+	ctx  context.Context
+	node *Node
+	stop func()
+}
+
+func (t trial) publish(v Volume) error {
+	dir, err := t.node.Publish(t.ctx, v)
+	if err != nil {
+		return fmt.Errorf("publish: %w", err)
+	}
+	var stat unix.Statfs_t
+	if err := unix.Statfs(dir, &stat); err != nil {
+		return err
+	}
+	if (stat.Flags&unix.ST_RDONLY != 0) != v.ReadOnly || stat.Flags&unix.ST_NOSUID == 0 || stat.Flags&unix.ST_NODEV == 0 {
+		return fmt.Errorf("the volume is mounted with the wrong flags, %#x", stat.Flags)
+	}
+	if err := t.Check(dir); err != nil {
+		return fmt.Errorf("wrong content: %w", err)
+	}
+	return nil
+}
+
+func (t trial) unpublish(v Volume) error {
+	if err := t.node.Unpublish(t.ctx, v); err != nil {
+		return fmt.Errorf("unpublish: %w", err)
+	}
+	request := t.node.Request(v)
+	mounted, err := mount.IsMountPoint(request.GetTargetPath())
+	if _, state := record.FolderOf(t.node.kubelet.Dir, request.GetVolumeId()).Load(); mounted || state != record.Absent {
+		return errors.New("unpublish left the volume behind")
+	}
+	return err
+}
+
+func (t trial) lifeCycle() error {
+	if err := errors.Join(t.publish(t.Volume), t.publish(t.Volume)); err != nil {
+		return err
+	}
+	_, err := t.node.Stats(t.ctx, t.Volume)
+	return errors.Join(err, t.unpublish(t.Volume), t.unpublish(t.Volume))
+}
+
+func (t trial) concurrentPods() error {
+	var pods errgroup.Group
+	for i := range 4 {
+		v := t.Volume
+		v.Pod.UID = fmt.Sprintf("replica-%d", i)
+		pods.Go(func() error { return errors.Join(t.publish(v), t.unpublish(v)) })
+	}
+	return pods.Wait()
+}
+
+func (t trial) restartAndReboot() error {
+	err := t.publish(t.Volume)
+	t.stop()
+	stop := t.node.Serve(t.Policy, t.Kind)
+	err = errors.Join(err, t.publish(t.Volume))
+	stop()
+	t.node.Reboot()
+	t.node.Serve(t.Policy, t.Kind)
+	return errors.Join(err, t.publish(t.Volume), t.unpublish(t.Volume))
+}
+
+func (t trial) withoutSource() error {
+	err := t.publish(t.Volume)
+	t.stop()
+	t.node.Serve("")
+	return errors.Join(err, t.publish(t.Volume), t.unpublish(t.Volume))
+}
+
+// badAttributes accepts a refusal or a volume, but no crash and no Internal error.
+func (t trial) badAttributes() error {
+	names := t.Kind.Attributes
+	if !t.Kind.Default {
+		names = append(slices.Clone(names), t.Kind.Name)
+	}
+	var faults error
+	for _, name := range names {
+		for _, value := range []string{"", "../../../etc/passwd", "--help", "$(id)\n%s", strings.Repeat("9", 4000)} {
+			v := t.Volume
+			v.Attributes = map[string]string{}
+			maps.Copy(v.Attributes, t.Volume.Attributes)
+			v.Attributes[name] = value
+			if _, err := t.node.Publish(t.ctx, v); status.Code(err) == codes.Internal {
+				faults = errors.Join(faults, fmt.Errorf("attribute %s=%.30q needs an error from volume.Errorf, and got: %w", name, value, err))
+			}
+			faults = errors.Join(faults, t.unpublish(v))
+		}
+	}
+	return faults
+}
+
+func (t trial) credentials() error {
+	const marker = "conformance-marker-9f27c1"
+	v := t.Volume
+	v.Secrets, v.Tokens = map[string]string{"conformance": marker}, map[string]string{"conformance": marker}
+	maps.Copy(v.Secrets, t.Volume.Secrets)
+	maps.Copy(v.Tokens, t.Volume.Tokens)
+	if err := t.publish(v); err != nil {
+		return err
+	}
+	written := t.node.Log()
+	err := filepath.WalkDir(t.node.kubelet.State(), func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && strings.HasSuffix(path, ".json") && entry.Type().IsRegular() {
+			data, _ := os.ReadFile(path) // a fetch may be tidying up
+			written += string(data)
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		return err
+	})
+	for _, credential := range slices.Concat(slices.Collect(maps.Values(v.Secrets)), slices.Collect(maps.Values(v.Tokens))) {
+		// A short value, such as a user's name, may well appear for another reason.
+		if len(credential) >= 12 && strings.Contains(written, credential) {
+			return errors.New("a token or secret is in the log or in a record")
+		}
+	}
+	return errors.Join(err, t.unpublish(v))
+}

@@ -1,0 +1,57 @@
+// Package drivertest tests a source with real parts: the real driver, real
+// gRPC and real mounts, with a stand-in for kubelet alone.
+//
+// Call [Main] from TestMain. Then give your source to [Conform], and use a
+// [Node] for what is special about it.
+package drivertest
+
+import (
+	"fmt"
+	"os"
+	"testing"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/mount"
+	"github.com/inline-csi/inline-csi/pkg/internal/sandbox"
+)
+
+// notSandboxed says why this process must not mount anything.
+var notSandboxed = "TestMain must call drivertest.Main"
+
+// Main runs the tests in a private mount namespace, so that no mount can leak
+// out of them. For an ordinary user it adds a user namespace. Where the machine
+// allows neither, the tests that need a [Node] skip.
+func Main(m *testing.M) {
+	entered, err := sandbox.Entered()
+	if !entered {
+		var code int
+		if code, err = sandbox.Run(); err == nil {
+			os.Exit(code)
+		}
+	}
+	if notSandboxed = ""; err != nil {
+		notSandboxed = fmt.Sprint(err)
+	}
+	calledMain = true
+	os.Exit(m.Run())
+}
+
+var calledMain bool
+
+func needSandbox(t testing.TB) {
+	t.Helper()
+	if !calledMain {
+		t.Fatal(notSandboxed)
+	} else if notSandboxed != "" {
+		t.Skip(notSandboxed)
+	}
+}
+
+// NeedRoot skips a test that needs real root: for loop devices, or for files of
+// more than one owner.
+func NeedRoot(t testing.TB) {
+	t.Helper()
+	needSandbox(t)
+	if mount.InUserNamespace() {
+		t.Skip("needs real root, and runs in a user namespace")
+	}
+}

@@ -1,0 +1,48 @@
+// Package share is the source of host folders that the policy names, such as
+// the one with a SPIRE agent's socket. A pod never writes a path.
+package share
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+// Kind returns the share source.
+func Kind() volume.Kind {
+	return volume.Kind{
+		Name:     "share",
+		ReadOnly: true,
+		New: func(policy volume.Policy) (volume.Source, error) {
+			var byName shares
+			err := policy.Decode(&byName)
+			return byName, err
+		},
+	}
+}
+
+type shares map[string]share
+
+type share struct {
+	Path          string `yaml:"path"`
+	volume.Access `yaml:",inline"`
+}
+
+func (s share) Validate() error {
+	if !filepath.IsAbs(s.Path) || filepath.Clean(s.Path) == "/" {
+		return fmt.Errorf("path %q must be absolute, and not / itself", s.Path)
+	}
+	return s.Access.Validate()
+}
+
+func (s shares) Prepare(_ context.Context, r volume.Request, _ volume.Workspace) (volume.Content, error) {
+	name := r.Attributes["share"]
+	// One answer for both, so that nobody learns of other namespaces' shares.
+	if share, ok := s[name]; ok && share.Allows(r.Pod) {
+		return volume.Content{Tree: volume.HostFolder(filepath.Clean(share.Path))}, nil
+	}
+	return volume.Content{}, volume.Errorf(volume.ErrDenied, "the policy has no share %q for service account %q in namespace %q",
+		name, r.Pod.ServiceAccount, r.Pod.Namespace)
+}

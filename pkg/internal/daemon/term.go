@@ -66,7 +66,7 @@ func (d *Daemon) watch(ctx context.Context, seat *handover.Seat, running *servic
 			d.Log.Warn("the lock file is gone; starting again")
 			return ending{}
 		}
-		if err := errors.Join(seat.Listen(), running.repairSockets()); err != nil && err.Error() != lastTrouble {
+		if err := errors.Join(running.repairSockets(), seat.Listen()); err != nil && err.Error() != lastTrouble {
 			lastTrouble = err.Error()
 			d.Log.Error("cannot make a socket; trying again", "error", err)
 		}

@@ -1,0 +1,229 @@
+// Package proc runs the built binary for tests, as an outsider would.
+package proc
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+)
+
+const (
+	// Module is this module's path.
+	Module = "github.com/inline-csi/inline-csi"
+	// DriverName is the default name, which drivertest.Node calls.
+	DriverName = "inline.csi.internal"
+	// Patience is how long a test waits for something that must happen. It
+	// bounds a failure, and measures nothing.
+	Patience = time.Minute
+)
+
+var built sync.Map // of func() (string, error), by package
+
+// Build returns the static binary of a main package of this module, such as
+// "cmd/inline-csi". It is kept under bin/, where go build finds it current.
+func Build(t testing.TB, pkg string) string {
+	t.Helper()
+	build, _ := built.LoadOrStore(pkg, sync.OnceValues(func() (string, error) { return build(pkg) }))
+	path, err := build.(func() (string, error))()
+	if err != nil {
+		t.Fatalf("build %s: %v", pkg, err)
+	}
+	return path
+}
+
+func build(pkg string) (string, error) {
+	path := filepath.Join(Root(), "bin", "test", filepath.Base(pkg))
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return "", err
+	}
+	// Test packages run side by side, and one must not replace what another starts.
+	lock, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX); err != nil {
+		return "", err
+	}
+	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-o", path, Module+"/"+pkg)
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("%w\n%s", err, out)
+	}
+	return path, nil
+}
+
+// Root is the module's folder.
+func Root() string {
+	dir, _ := os.Getwd() // a test runs in its package's folder
+	for ; len(dir) > 1; dir = filepath.Dir(dir) {
+		if _, err := os.Stat(dir + "/go.mod"); err == nil {
+			break
+		}
+	}
+	return dir
+}
+
+// Binary returns the driver's binary.
+func Binary(t testing.TB) string {
+	t.Helper()
+	return Build(t, "cmd/inline-csi")
+}
+
+// Process is a running program. It is killed at the end of the test.
+type Process struct {
+	*exec.Cmd
+	// Exited is closed once the process has ended.
+	Exited chan struct{}
+	log    string
+}
+
+// Start starts a program.
+func Start(t testing.TB, program string, args ...string) *Process {
+	t.Helper()
+	log, err := os.CreateTemp(t.TempDir(), "log")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer log.Close()
+	p := &Process{Cmd: exec.Command(program, args...), Exited: make(chan struct{}), log: log.Name()}
+	p.Stdout, p.Stderr = log, log
+	if err := p.Start(); err != nil {
+		t.Fatal(err)
+	}
+	go func() {
+		_ = p.Wait() // tests read ProcessState
+		close(p.Exited)
+	}()
+	t.Cleanup(func() {
+		if p.Kill(); t.Failed() {
+			log := p.Log()
+			t.Logf("the log of %s (pid %d) ends:\n%s", p.Args, p.Process.Pid, log[max(len(log)-3000, 0):])
+		}
+	})
+	return p
+}
+
+// Serve starts the driver on a kubelet's folder, with a policy file of this text.
+func Serve(t testing.TB, kubeletDir, policy string, flags ...string) *Process {
+	t.Helper()
+	return Start(t, Binary(t), ServeArgs(t, kubeletDir, policy, flags...)...)
+}
+
+// ServeArgs are the arguments that Serve uses.
+func ServeArgs(t testing.TB, kubeletDir, policy string, flags ...string) []string {
+	t.Helper()
+	return append([]string{"serve", "--node-name=node", "--kubelet-dir=" + kubeletDir, "--policy=" + WriteFile(t, policy)}, flags...)
+}
+
+// WriteFile returns a temporary file with this text.
+func WriteFile(t testing.TB, text string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "file.yaml")
+	if err := os.WriteFile(path, []byte(text), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+// Kill sends SIGKILL, and waits for the end.
+func (p *Process) Kill() {
+	_ = p.Process.Kill() // it may have ended
+	<-p.Exited
+}
+
+// HasExited reports whether the process has ended.
+func (p *Process) HasExited() bool {
+	select {
+	case <-p.Exited:
+		return true
+	default:
+		return false
+	}
+}
+
+// Log returns all that the process has printed.
+func (p *Process) Log() string {
+	text, _ := os.ReadFile(p.log) // it lasts as long as the test
+	return string(text)
+}
+
+// AwaitServing waits until this process is the one that serves.
+func (p *Process) AwaitServing(t testing.TB, kubeletDir string) {
+	t.Helper()
+	Await(t, "the process to serve", func() bool {
+		if p.HasExited() {
+			t.Fatalf("the process has ended: %v", p.ProcessState)
+		}
+		if !strings.Contains(p.Log(), "serving") {
+			return false
+		}
+		server := StatusOf(t, kubeletDir).Server
+		return server != nil && server.PID == p.Process.Pid
+	})
+}
+
+// Await polls until a condition holds.
+func Await(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(Patience); !holds(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("timed out waiting for %s", what)
+		}
+	}
+}
+
+// Run runs a command of the driver's binary to its end.
+func Run(t testing.TB, args ...string) (stdout, stderr string, exitCode int) {
+	t.Helper()
+	var out, errOut bytes.Buffer
+	cmd := exec.CommandContext(t.Context(), Binary(t), args...)
+	cmd.Stdout, cmd.Stderr = &out, &errOut
+	if err := cmd.Run(); err != nil && !errors.As(err, new(*exec.ExitError)) {
+		t.Fatal(err)
+	}
+	return out.String(), errOut.String(), cmd.ProcessState.ExitCode()
+}
+
+// Status is the output of status -o json.
+type Status struct {
+	Server *struct {
+		Role, Version string
+		PID           int
+	}
+	Registered bool
+	Protection struct{ By, Reason string }
+	Budgets    []struct {
+		Name                  string
+		UsedBytes, LimitBytes int64
+	}
+	Volumes []struct {
+		ID, Namespace, Pod, Volume, Source, Revision, Problem string
+		Mounted                                               bool
+		Bytes, Inodes                                         struct{ Used, Limit int64 }
+	}
+}
+
+// StatusOf runs the status command.
+func StatusOf(t testing.TB, kubeletDir string) (status Status) {
+	t.Helper()
+	stdout, stderr, _ := Run(t, "status", "--kubelet-dir", kubeletDir, "-o", "json")
+	if err := json.Unmarshal([]byte(stdout), &status); err != nil {
+		t.Fatalf("status: %v: %s", err, stderr)
+	}
+	return status
+}
+
+// StateDir is the driver's folder, or something in it.
+func StateDir(kubeletDir string, name ...string) string {
+	return filepath.Join(append([]string{kubeletDir, "plugins", DriverName}, name...)...)
+}

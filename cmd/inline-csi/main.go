@@ -3,6 +3,7 @@ package main
 
 import (
 	"github.com/inline-csi/inline-csi/pkg/cli"
+	"github.com/inline-csi/inline-csi/pkg/source/git"
 	"github.com/inline-csi/inline-csi/pkg/source/scratch"
 	"github.com/inline-csi/inline-csi/pkg/source/share"
 )
@@ -11,5 +12,6 @@ func main() {
 	cli.Main("inline.csi.internal",
 		scratch.Kind(),
 		share.Kind(),
+		git.Kind(),
 	)
 }

@@ -1,0 +1,138 @@
+package git
+
+import (
+	"errors"
+	"net/netip"
+	"net/url"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+const maxAddress = 1024
+
+// address is a repository on a server. It is built from checked parts, so the
+// policy, git and the server cannot read it in different ways.
+type address struct {
+	scheme string
+	user   string // SSH only
+	host   string // with the port, unless that is the scheme's own
+	path   string // escaped, with a leading slash
+}
+
+func (a address) url() string {
+	if a.user == "" {
+		return a.scheme + "://" + a.host + a.path
+	}
+	return a.scheme + "://" + a.user + "@" + a.host + a.path
+}
+
+// defaultPort is empty for a scheme that is not supported.
+func defaultPort(scheme string) string {
+	switch scheme {
+	case "https":
+		return "443"
+	case "ssh":
+		return "22"
+	case "http":
+		return "80"
+	case "git":
+		return "9418"
+	}
+	return ""
+}
+
+func parseAddress(text string) (address, error) {
+	a, err := splitAddress(text)
+	switch {
+	case err == nil:
+		return a, nil
+	case len(text) > maxAddress || strings.ContainsAny(text, "@?#"):
+		// Not quoted, since it may hold a credential.
+		return a, volume.Errorf(volume.ErrInvalid, "attribute git: the address %w", err)
+	}
+	return a, volume.Errorf(volume.ErrInvalid, "attribute git: %q %w", text, err)
+}
+
+func splitAddress(text string) (a address, err error) {
+	if len(text) > maxAddress {
+		return a, errors.New("is longer than 1,024 bytes")
+	}
+	u, err := url.Parse(expandShortForm(strings.TrimSpace(text)))
+	if err != nil || defaultPort(u.Scheme) == "" || u.Host == "" {
+		return a, errors.New("must look like https://host/path or ssh://user@host/path; local repositories are never used")
+	}
+	if strings.ContainsAny(text, "?#") {
+		return a, errors.New("must have no ? or #: use the attributes ref and path")
+	}
+	a.scheme, a.user = u.Scheme, u.User.Username()
+	if _, password := u.User.Password(); password || u.User != nil && a.scheme != "ssh" {
+		return a, errors.New("must hold no credentials: put them in a Secret, and name it in nodePublishSecretRef")
+	}
+	if a.scheme == "ssh" && !isPlainName(a.user) {
+		return a, errors.New("needs a plain user name, as in ssh://git@host/path")
+	}
+	if a.host, err = normalHost(u); err != nil {
+		return a, err
+	}
+	a.path, err = normalPath(u)
+	return a, err
+}
+
+// expandShortForm turns user@host:path into ssh://user@host/path.
+func expandShortForm(text string) string {
+	login, path, ok := strings.Cut(text, ":")
+	if !ok || !strings.Contains(login, "@") || strings.Contains(login, "/") {
+		return text
+	}
+	return "ssh://" + login + "/" + strings.TrimPrefix(path, "/")
+}
+
+func normalHost(u *url.URL) (string, error) {
+	host := u.Hostname()
+	if ip, err := netip.ParseAddr(host); err == nil && ip.Is6() && ip.Zone() == "" && u.Host[0] == '[' {
+		host = "[" + ip.String() + "]"
+	} else if !isPlainName(host) {
+		return "", errors.New("has no valid host name")
+	}
+	host = strings.ToLower(host)
+	if u.Port() == "" {
+		return host, nil
+	}
+	number, err := strconv.ParseUint(u.Port(), 10, 16)
+	if err != nil || number == 0 {
+		return "", errors.New("has no valid port")
+	}
+	if port := strconv.FormatUint(number, 10); port != defaultPort(u.Scheme) {
+		host += ":" + port
+	}
+	return host, nil
+}
+
+// normalPath refuses whatever some server might take for a step upwards.
+func normalPath(u *url.URL) (string, error) {
+	if strings.Trim(u.Path, "/") == "" {
+		return "", errors.New("names no repository after the host")
+	}
+	var path string
+	for segment := range strings.SplitSeq(strings.TrimRight(u.Path, "/")[1:], "/") {
+		if strings.Trim(segment, ". ") == "" {
+			return "", errors.New(`must have no empty, "." or ".." part in its path`)
+		}
+		if strings.ContainsFunc(segment, func(r rune) bool {
+			return !unicode.IsLetter(r) && !unicode.IsDigit(r) && !strings.ContainsRune(" ._-~+@=,()", r)
+		}) {
+			return "", errors.New("may have only letters, digits, spaces and ._-~+@=,() in its path")
+		}
+		path += "/" + url.PathEscape(segment)
+	}
+	return path, nil
+}
+
+// isPlainName reports whether a user or host name is safe on ssh's command line.
+func isPlainName(name string) bool {
+	const allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+	return name != "" && name[0] != '-' && strings.Trim(name, allowed) == ""
+}

@@ -1,0 +1,131 @@
+package git
+
+import (
+	"errors"
+	"flag"
+	"net/url"
+	"os/exec"
+	"path"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+func TestAddressesAreNormalised(t *testing.T) {
+	for text, want := range map[string]string{
+		"HTTPS://Git.Example.COM:443/Ops/Config.git/": "https://git.example.com/Ops/Config.git",
+		"https://git.example.com:08443/a\r\n":         "https://git.example.com:8443/a",
+		"https://git.example.com/My%20Project/%61":    "https://git.example.com/My%20Project/a",
+		"https://[0:0::1]:443/a":                      "https://[::1]/a",
+		"git://git.example.com:9418/a":                "git://git.example.com/a",
+		"ssh://git@git.example.com:22/~/a":            "ssh://git@git.example.com/~/a",
+		"git@git.example.com:ops/config.git":          "ssh://git@git.example.com/ops/config.git",
+		"git@git.example.com:/srv/config.git":         "ssh://git@git.example.com/srv/config.git",
+	} {
+		if got, err := parseAddress(text); err != nil || got.url() != want {
+			t.Errorf("%q became %q, %v; want %q", text, got.url(), err, want)
+		}
+	}
+}
+
+func TestBadAddressesAreRefused(t *testing.T) {
+	for _, text := range []string{
+		"", "repo", "https://", "https:///a", "https://h", "https://h/", "ftp://h/a", "h:a", "ssh://h/a",
+		"https://h/a/../b", "https://h/a/%2e%2e/b", "https://h/a%2f..%2fb", "https://h/a/%252e%252e/b", "https://h/a/..;/b",
+		`https://h/a\..\b`, "https://h/a/..%20/b", "https://h//a", "https://h/a%0ab", "https://h/a%00", "https://h/a'b",
+		"https://h:0/a", "https://h:65536/a", "https://[fe80::1%25eth0]/a", "https://h\u212a/a", "ssh://git@-h/a", "ssh://-l@h/a",
+		"ssh://a%20b@h/a", "https://h/" + strings.Repeat("a", maxAddress),
+		"https://u:marker@h/a", "https://marker@h/a", "ssh://u:marker@h/a", "https://h/a?token=marker", "https://h/a#marker",
+		"https://u:marker/x@h/a", "u:marker@h:a",
+	} {
+		_, err := parseAddress(text)
+		if !errors.Is(err, volume.ErrInvalid) || strings.Contains(err.Error(), "marker") {
+			t.Errorf("%q: got %v, want a refusal that shows no credential", text, err)
+		}
+	}
+}
+
+func TestPatterns(t *testing.T) {
+	for _, c := range []struct {
+		pattern, address string
+		want             bool
+	}{
+		{"https://h/ops/*", "https://h/ops/a.git", true},
+		{"https://h/ops/*", "https://h/ops/a/b.git", false},
+		{"https://h/ops/*", "https://h/ops/a%2fb.git", false},
+		{"https://h/ops/*", "https://h:8443/ops/a", false},
+		{"https://h/ops/*", "http://h/ops/a", false},
+		{"HTTPS://H:443/ops/a/", "https://h/ops/a", true},
+		{"https://*.example.com/**", "https://other.test/a.example.com/b", false},
+		{"**", "https://h/a", true},
+		{"**", "git@h:a", true},
+		{"**", "http://h/a", false},
+		{"*://h/*", "git://h/a", false},
+		{"http*://h/*", "http://h/a", false},
+		{"http://h/*", "http://h/a", true},
+		{"git://**", "git://h/a", true},
+		{"git@h:ops/*", "ssh://git@h/ops/a", true},
+		{"ssh://git@h/ops/*", "git@h:ops/a", true},
+		{"ssh://git@h/ops/*", "root@h:ops/a", false},
+		{"ssh://h/ops/*", "git@h:ops/a", true},
+		{"ssh://git.example.*/**", "ssh://git.example.com@other.test/a", false},
+	} {
+		var p pattern
+		a, err := parseAddress(c.address)
+		if err := errors.Join(err, p.UnmarshalText([]byte(c.pattern))); err != nil {
+			t.Error(err)
+		} else if got := a.matches(p); got != c.want {
+			t.Errorf("%q matches %q: %v, want %v", c.pattern, c.address, got, c.want)
+		}
+	}
+	for _, text := range []string{"", "*", "h/ops/*", "file:///srv/*", "https://h", "https://*", "https://u@h/a"} {
+		if err := new(pattern).UnmarshalText([]byte(text)); err == nil {
+			t.Errorf("pattern %q matches nothing, but was accepted", text)
+		}
+	}
+}
+
+// joined draws a text from pieces, with a fixed seed.
+func joined(t *testing.T, pieces ...string) *rapid.Generator[string] {
+	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
+		if err := seed.Set("1"); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return rapid.Map(rapid.SliceOfN(rapid.SampledFrom(pieces), 1, 5), func(s []string) string { return strings.Join(s, "") })
+}
+
+func TestWhatMatchedIsWhatIsContacted(t *testing.T) {
+	starts := rapid.SampledFrom([]string{"https://h", "https://h/", "ssh://u@h/", "u@h:"})
+	rests := joined(t, "a", "b/", "/", ".", "..", "%2e", "%2f", "%25", "%20", "@", ":1", "é", "-")
+	rapid.Check(t, func(t *rapid.T) {
+		a, err := parseAddress(starts.Draw(t, "start") + rests.Draw(t, "rest"))
+		if err != nil {
+			t.Skip()
+		}
+		if again, err := parseAddress(a.url()); err != nil || again != a {
+			t.Fatalf("%q parses again as %q, %v", a.url(), again.url(), err)
+		}
+		u, err := url.Parse(a.url())
+		if err != nil || u.Host != a.host || path.Clean(u.Path) != u.Path || strings.Count(u.Path, "/") != strings.Count(a.path, "/") {
+			t.Fatalf("a server reads %q as %#v, %v", a.url(), u, err)
+		}
+	})
+}
+
+func TestRefNamesAgreeWithGit(t *testing.T) {
+	if _, err := exec.LookPath("git"); err != nil {
+		t.Skip("needs git")
+	}
+	names := joined(t, "a", "b", "v1", "é", "/", ".", ".lock", "@", "{", "*", ":", "^", " ", "\t", "+")
+	rapid.Check(t, func(t *rapid.T) {
+		name := names.Draw(t, "name")
+		want := exec.Command("git", "check-ref-format", "--allow-onelevel", name).Run() == nil
+		if got := isRefName(name); got != want {
+			t.Fatalf("%q is valid: %v, but git says %v", name, got, want)
+		}
+	})
+}

@@ -1,0 +1,174 @@
+package git_test
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+)
+
+// kubernetes#128885
+func TestNothingInARepositoryRuns(t *testing.T) {
+	// Anyone may write here, so that even git's user would leave a mark.
+	marks, err := os.MkdirTemp("", "marks")
+	must(t, err)
+	defer os.RemoveAll(marks)
+	must(t, os.Chmod(marks, 0o777))
+	mark := "touch " + marks + "/ran"
+	config := fmt.Sprintf("[core]\nbare = false\nfsmonitor = %s\n[filter \"mark\"]\nsmudge = %[1]s\n", mark)
+	must(t, os.WriteFile(marks+"/.gitconfig", []byte(config+"[url \"http://127.0.0.1:1/\"]\ninsteadOf = http://\n"), 0o644))
+	t.Setenv("HOME", marks)
+	t.Setenv("GIT_CONFIG_GLOBAL", marks+"/.gitconfig")
+
+	// The tree is laid out as a repository itself.
+	r, tree := newRepo(t), files{
+		"HEAD": "ref: refs/heads/trunk\n", "config": config, "objects/keep": "", "refs/keep": "", ".gitattributes": "* filter=mark\n",
+		"hooks/post-checkout": program + "#!/bin/sh\n" + mark, "hooks/reference-transaction": program + "#!/bin/sh\n" + mark,
+	}
+	r.commit("trunk", tree)
+	n := newNode(t, allowLoopback)
+	n.expect(n.volume(r.serveHTTP().url), tree)
+	if _, err := os.Stat(marks + "/ran"); !os.IsNotExist(err) {
+		t.Errorf("a hook or filter ran: %v", err)
+	}
+}
+
+func TestMalformedTreesAreRefused(t *testing.T) {
+	t.Parallel()
+	r, outside := newRepo(t), t.TempDir()
+	file, escape := r.blob("1"), r.blob(outside)
+	folder := r.rawTree(rawEntry{"100644", "file", file})
+	n, address := newNode(t, allowLoopback), r.serveHTTP().url
+	for branch, c := range map[string]struct {
+		words   string
+		entries []rawEntry
+	}{
+		"up":            {"forbidden path", []rawEntry{{"40000", "..", folder}}},
+		"dot":           {"forbidden path", []rawEntry{{"40000", ".", folder}}},
+		"absolute":      {"forbidden path", []rawEntry{{"100644", outside + "/file", file}}},
+		"dot-git":       {"forbidden path", []rawEntry{{"40000", ".GiT", folder}}},
+		"through-link":  {"forbidden path", []rawEntry{{"120000", "a", escape}, {"100644", "a/file", file}}},
+		"link-and-dir":  {"twice", []rawEntry{{"120000", "a", escape}, {"40000", "a", folder}}},
+		"link-and-file": {"twice", []rawEntry{{"120000", "a", r.blob(outside + "/file")}, {"100644", "a", file}}},
+		"empty-link":    {"no valid target", []rawEntry{{"120000", "a", r.blob("")}}},
+		"long-name":     {"too long", []rawEntry{{"100644", strings.Repeat("a", 256), file}}},
+		"long-path":     {"longer than 2048", []rawEntry{{"100644", strings.Repeat("a", 100_000), file}}},
+	} {
+		r.commitTree(branch, r.rawTree(c.entries...))
+		n.expectRefusal(n.volume(address, "ref", branch), codes.InvalidArgument, c.words)
+	}
+	must(t, files{}.check(outside))
+
+	r.commitTree("setuid", r.rawTree(rawEntry{"106777", "a", file}))
+	info, err := os.Stat(n.publish(n.volume(address, "ref", "setuid")) + "/a")
+	if err != nil || info.Mode() != 0o755 {
+		t.Errorf("a setuid file became %v, %v", info, err)
+	}
+}
+
+func TestPathStaysInsideTheTree(t *testing.T) {
+	t.Parallel()
+	r, outside := newRepo(t), t.TempDir()
+	r.commit("trunk", files{"dir/a": "1", "inside": link + "dir", "outside": link + outside, "up": link + "../../../dir"})
+	n, address := newNode(t, allowLoopback), r.serveHTTP().url
+	n.expect(n.volume(address, "path", "inside"), files{"a": "1"})
+	n.expect(n.volume(address, "path", "up"), files{"a": "1"})
+	n.expectRefusal(n.volume(address, "path", "outside"), codes.InvalidArgument, "not a folder in the content")
+	n.expectRefusal(n.volume(address, "path", "dir/../.."), codes.InvalidArgument, "attribute path")
+}
+
+func TestTreeBombsAreRefused(t *testing.T) {
+	t.Parallel()
+	r := newRepo(t)
+	multiply := func(mode, id string, levels int) string {
+		for range levels {
+			var entries []rawEntry
+			for i := range 10 {
+				entries = append(entries, rawEntry{mode, fmt.Sprint(i), id})
+			}
+			mode, id = "40000", r.rawTree(entries...)
+		}
+		return id
+	}
+	r.commitTree("files", multiply("100644", r.blob("1"), 12))
+	r.commitTree("folders", multiply("40000", r.rawTree(), 12))
+	r.commitTree("bytes", multiply("100644", r.blob(strings.Repeat("0", 1<<20)), 3))
+	n, address := newNode(t, allowLoopback+"cache: {maxEntrySize: 100Mi, maxEntryFiles: 5000}"), r.serveHTTP().url
+	n.expectRefusal(n.volume(address, "ref", "files"), codes.PermissionDenied, "maxEntryFiles")
+	n.expectRefusal(n.volume(address, "ref", "folders"), codes.PermissionDenied, "maxEntryFiles")
+	n.expectRefusal(n.volume(address, "ref", "bytes"), codes.PermissionDenied, "maxEntrySize")
+}
+
+// The server never finishes, so only a limit can end these fetches.
+func TestLimitsEndADownloadEarly(t *testing.T) {
+	t.Parallel()
+	r, many := newRepo(t), files{}
+	for i := range 200 {
+		many[fmt.Sprint(i)] = noise(byte(i), 4<<10)
+	}
+	r.commit("maxEntryFiles", many)
+	r.commit("maxEntrySize", files{"large": noise(1, 4<<20)})
+	r.commit("fits", files{"large": noise(1, 1800<<10)})
+	server := r.serveHTTP()
+	n := newNode(t, allowLoopback+"cache: {maxEntrySize: 2Mi, maxEntryFiles: 100}")
+	for limit, bytes := range map[string]int{"maxEntryFiles": 400 << 10, "maxEntrySize": 3 << 20} {
+		server.pauseAfter(bytes)
+		n.expectRefusal(n.volume(server.url, "ref", limit), codes.PermissionDenied, limit)
+	}
+
+	// The download does not count against the tree that comes of it.
+	pause, v := server.pauseAfter(1700<<10), n.volume(server.url, "ref", "fits")
+	n.awaitProgress(v, "downloaded 1.")
+	close(pause.resume)
+	n.publish(v)
+}
+
+func TestMemoryStaysFlat(t *testing.T) {
+	t.Parallel()
+	r := newRepo(t)
+	address := r.serveHTTP().url
+	n, driver := newProgramNode(t)
+	peakAfter := func(megabytes int) (kilobytes int) {
+		tree := sourceTree(10 * megabytes)
+		tree["large"] = strings.Repeat("0", megabytes<<20)
+		n.publish(n.volume(address, "ref", r.commit("trunk", tree)))
+		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", driver.Pid))
+		must(t, err)
+		_, peak, _ := strings.Cut(string(status), "VmHWM:")
+		_, err = fmt.Sscan(peak, &kilobytes)
+		must(t, err)
+		return kilobytes
+	}
+	if small, large := peakAfter(6), peakAfter(60); large > small+20<<10 {
+		t.Errorf("the driver's peak grew from %d to %d KiB", small, large)
+	}
+}
+
+func TestStatusNamesCommitSubmodulesAndLFS(t *testing.T) {
+	t.Parallel()
+	const pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+	r := newRepo(t)
+	plain := r.commit("plain", files{"version": "version"})
+	commit := r.commit("trunk", files{"vendor/a": submodule + plain, "vendor/b": submodule + plain, "model.bin": pointer})
+	n, address := newNode(t, allowLoopback), r.serveHTTP().url
+	n.publish(n.volume(address, "ref", "plain"))
+	if status := n.status(); !strings.Contains(status, plain) || strings.Contains(status, "not fetched") {
+		t.Errorf("status: %s", status)
+	}
+	for _, readOnly := range []bool{true, false} {
+		v := n.volume(address)
+		if v.ReadOnly = readOnly; !readOnly {
+			v.Attributes["medium"] = "memory"
+		}
+		n.expect(v, files{"vendor/a": submodule, "vendor/b": submodule, "model.bin": pointer})
+		status := n.status()
+		for _, want := range []string{commit, "submodules are not fetched", "vendor/a", "and 1 more", "LFS", "model.bin"} {
+			if !strings.Contains(status, want) {
+				t.Errorf("status lacks %q: %s", want, status)
+			}
+		}
+		must(t, n.Unpublish(t.Context(), v))
+	}
+}

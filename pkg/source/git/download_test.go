@@ -1,0 +1,26 @@
+package git
+
+import (
+	"errors"
+	"os"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+func TestASilentDownloadGivesUpItsSlot(t *testing.T) {
+	repo, err := os.OpenRoot(t.TempDir())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer repo.Close()
+	synctest.Test(t, func(t *testing.T) {
+		began := time.Now()
+		err := meter(repo, nil, nil)
+		if took := time.Since(began).Round(time.Second); !errors.Is(err, volume.ErrUnavailable) || took != stallLimit {
+			t.Errorf("got %v after %s", err, took)
+		}
+	})
+}

@@ -1,0 +1,193 @@
+package git_test
+
+import (
+	"context"
+	"fmt"
+	"io/fs"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	"github.com/inline-csi/inline-csi/pkg/source/git"
+)
+
+func (n *node) start(ctx context.Context, v drivertest.Volume) <-chan error {
+	done := make(chan error, 1)
+	go func() {
+		_, err := n.Publish(ctx, v)
+		done <- err
+	}()
+	return done
+}
+
+func await(t testing.TB, check func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(30 * time.Second); ; time.Sleep(20 * time.Millisecond) {
+		if err := check(); err == nil {
+			return
+		} else if time.Now().After(deadline) {
+			t.Fatal(err)
+		}
+	}
+}
+
+// awaitProgress retries as kubelet does, with a short deadline, until the error has these words.
+func (n *node) awaitProgress(v drivertest.Volume, words string) {
+	n.t.Helper()
+	await(n.t, func() error {
+		ctx, cancel := context.WithTimeout(n.t.Context(), time.Second)
+		defer cancel()
+		if _, err := n.Publish(ctx, v); err == nil || !strings.Contains(err.Error(), words) {
+			return fmt.Errorf("want an error with %q, got: %w", words, err)
+		}
+		return nil
+	})
+}
+
+// gitProcesses lists the processes that have an address on their command line.
+func gitProcesses(t *testing.T, address string) (pids []int) {
+	commands, err := filepath.Glob("/proc/[0-9]*/cmdline")
+	must(t, err)
+	for _, file := range commands {
+		if text, _ := os.ReadFile(file); strings.Contains(string(text), address) {
+			pid, _ := strconv.Atoi(strings.Split(file, "/")[2])
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// awaitNoDownload waits until no git runs, and none has left a pack behind.
+func (n *node) awaitNoDownload(t *testing.T, address string) {
+	t.Helper()
+	await(t, func() error {
+		if pids := gitProcesses(t, address); len(pids) > 0 {
+			return fmt.Errorf("git still runs: %v", pids)
+		}
+		return filepath.WalkDir(n.Dir, func(path string, _ fs.DirEntry, err error) error {
+			if strings.HasSuffix(path, "/objects/pack") {
+				return fmt.Errorf("%s is left", path)
+			}
+			return err
+		})
+	})
+}
+
+// serveHalfway serves a tree whose first download pauses in the middle.
+func (r *repo) serveHalfway() (*webServer, *pause, files) {
+	tree, server := files{"large": noise(1, 1<<20)}, r.serveHTTP()
+	r.commit("trunk", tree)
+	return server, server.pauseAfter(512 << 10), tree
+}
+
+func TestPodsShareOneDownload(t *testing.T) {
+	t.Parallel()
+	r, tree := newRepo(t), files{"a": noise(1, 100<<10)}
+	r.commit("trunk", tree)
+	server := r.serveHTTP()
+	n := newNode(t, allowLoopback)
+	var pods []<-chan error
+	for range 50 {
+		pods = append(pods, n.start(t.Context(), n.volume(server.url)))
+	}
+	for _, published := range pods {
+		must(t, <-published)
+	}
+	n.stop()
+	n.Serve(allowLoopback, git.Kind())
+	n.expect(n.volume(server.url), tree)
+	if got := server.downloads.Load(); got != 1 {
+		t.Errorf("%d downloads, want 1", got)
+	}
+}
+
+func TestASilentServerHoldsUpOnlyItsOwnPods(t *testing.T) {
+	t.Parallel()
+	r, tree := newRepo(t), files{"a": "1"}
+	r.commit("trunk", tree)
+	silent, n := r.serveHTTP(), newNode(t, allowLoopback)
+	var waiting atomic.Int32
+	silent.handle(func(_ http.ResponseWriter, r *http.Request) bool {
+		waiting.Add(1)
+		<-r.Context().Done()
+		return true
+	})
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	for range 8 {
+		n.start(ctx, n.volume(silent.url))
+	}
+	await(t, func() error {
+		if got := waiting.Load(); got != 8 {
+			return fmt.Errorf("%d requests wait, want 8", got)
+		}
+		return nil
+	})
+	n.awaitProgress(n.volume(silent.url), "8 earlier requests")
+	n.expect(n.volume(r.serveHTTP().url), tree)
+	cancel()
+	n.awaitNoDownload(t, silent.url)
+}
+
+func TestRetryJoinsTheFetchThoughTheBranchMoves(t *testing.T) {
+	t.Parallel()
+	r, n := newRepo(t), newNode(t, allowLoopback)
+	server, pause, tree := r.serveHalfway()
+	v := n.volume(server.url)
+	n.awaitProgress(v, "downloaded")
+	r.commit("trunk", files{"is": "newer"})
+	close(pause.resume)
+	n.expect(v, tree)
+	if got := server.downloads.Load(); got != 1 {
+		t.Errorf("%d downloads, want 1", got)
+	}
+	n.expect(n.volume(server.url), files{"is": "newer"})
+}
+
+func TestUnpublishEndsTheFetch(t *testing.T) {
+	t.Parallel()
+	server, _, _ := newRepo(t).serveHalfway()
+	n := newNode(t, allowLoopback)
+	v := n.volume(server.url)
+	n.awaitProgress(v, "downloaded")
+	must(t, n.Unpublish(t.Context(), v))
+	n.awaitNoDownload(t, server.url)
+}
+
+// kubernetes/git-sync#914
+func TestRetryAfterGitIsKilled(t *testing.T) {
+	t.Parallel()
+	r, n := newRepo(t), newNode(t, allowLoopback)
+	server, pause, tree := r.serveHalfway()
+	v := n.volume(server.url)
+	published := n.start(t.Context(), v)
+	<-pause.reached
+	for _, pid := range gitProcesses(t, server.url) {
+		_ = syscall.Kill(pid, syscall.SIGKILL) // it may have died with its parent
+	}
+	if err := <-published; err == nil {
+		t.Fatal("half a download was published")
+	}
+	n.expect(v, tree)
+	n.awaitNoDownload(t, server.url)
+}
+
+func TestRetryAfterTheDriverIsKilled(t *testing.T) {
+	t.Parallel()
+	server, _, tree := newRepo(t).serveHalfway()
+	n, driver := newProgramNode(t)
+	v := n.volume(server.url)
+	n.awaitProgress(v, "downloaded")
+	must(t, driver.Kill())
+
+	n.Serve(allowLoopback, git.Kind())
+	n.expect(v, tree)
+	n.awaitNoDownload(t, server.url)
+}

@@ -1,0 +1,134 @@
+package child
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+)
+
+const callerVariable = "CHILD_TEST_CALLER"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(callerVariable) != "" {
+		git := script(straggler)
+		git.Stdin = os.Stdout
+		fmt.Fprintln(os.Stderr, git.Run(context.Background()))
+		return
+	}
+	drivertest.Main(m)
+}
+
+// script runs shell commands as a descendant of git.
+func script(commands string) Git {
+	return Git{Args: []string{"-c", "alias.script=!" + commands, "script"}}
+}
+
+func needGit(t *testing.T) {
+	if _, err := exec.LookPath("git"); err != nil {
+		t.Skip("needs git")
+	}
+}
+
+func output(t *testing.T, git Git) string {
+	t.Helper()
+	needGit(t)
+	var text strings.Builder
+	git.Read = func(r io.Reader) error {
+		_, err := io.Copy(&text, r)
+		return err
+	}
+	if err := git.Run(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	return strings.Join(strings.Fields(text.String()), " ")
+}
+
+func TestRunsWithoutPrivileges(t *testing.T) {
+	drivertest.NeedRoot(t)
+	got := output(t, script("id -u; id -G; grep CapPrm /proc/self/status"))
+	if want := "65534 65534 CapPrm: 0000000000000000"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestRunsWithLimitsAndACleanEnvironment(t *testing.T) {
+	t.Setenv("GIT_SSL_NO_VERIFY", "marker")
+	t.Setenv("HOME", "/marker")
+	got := output(t, script("ulimit -Hc; ulimit -Hd; env"))
+	if !strings.HasPrefix(got, "0 1048576 ") || strings.Contains(got, "marker") {
+		t.Errorf("limits and environment: %s", got)
+	}
+}
+
+// straggler leaves git's session, and holds the pipe on its input open for as
+// long as it lives.
+const straggler = "setsid sh -c 'echo started >&0; exec sleep 60'"
+
+func TestDescendantsDie(t *testing.T) {
+	needGit(t)
+	for name, start := range map[string]func(t *testing.T, pipe *os.File) (end func()){
+		"with the context": func(t *testing.T, pipe *os.File) func() {
+			ctx, cancel := context.WithCancel(t.Context())
+			git := script(straggler)
+			git.Stdin = pipe
+			done := make(chan error, 1)
+			go func() { done <- git.Run(ctx) }()
+			return func() {
+				cancel()
+				if err := <-done; !errors.Is(err, context.Canceled) {
+					t.Errorf("Run returned %v", err)
+				}
+			}
+		},
+		"with a killed caller": func(t *testing.T, pipe *os.File) func() {
+			caller := exec.Command("/proc/self/exe")
+			caller.Env, caller.Stdout, caller.Stderr = append(os.Environ(), callerVariable+"=1"), pipe, os.Stderr
+			if err := caller.Start(); err != nil {
+				t.Fatal(err)
+			}
+			return func() {
+				_ = caller.Process.Kill()
+				_ = caller.Wait()
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			readEnd, writeEnd, err := os.Pipe()
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer readEnd.Close()
+			_ = readEnd.SetReadDeadline(time.Now().Add(30 * time.Second))
+			end := start(t, writeEnd)
+			lines := bufio.NewReader(readEnd)
+			_, err = lines.ReadString('\n')
+			end()
+			if err != nil {
+				t.Fatalf("the descendant did not start: %v", err)
+			}
+			writeEnd.Close()
+			if _, err := lines.ReadByte(); !errors.Is(err, io.EOF) {
+				t.Errorf("the descendant lives on: %v", err)
+			}
+		})
+	}
+}
+
+func TestFailureIsShortAndOnOneLine(t *testing.T) {
+	needGit(t)
+	err := script("yes 'some words' | head -c 100000 >&2; exit 1").Run(t.Context())
+	failure, ok := errors.AsType[*Failure](err)
+	if !ok || len(failure.Stderr) > maxStderr || !strings.HasSuffix(failure.Stderr, "some words\n") ||
+		len(err.Error()) > 500 || strings.Contains(err.Error(), "\n") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,111 @@
+package git_test
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+
+	"github.com/inline-csi/inline-csi/pkg/source/git"
+)
+
+// kubernetes/git-sync#692
+func TestRefreshSwitchesAtomically(t *testing.T) {
+	t.Parallel()
+	version := func(i int) files {
+		return files{"app/a": fmt.Sprint(i), "app/dir/b": fmt.Sprint(i), fmt.Sprint("app/only-", i): ""}
+	}
+	r := newRepo(t)
+	r.commit("trunk", version(0))
+	server := r.serveHTTP()
+	n := newNode(t, allowLoopback)
+	v := n.volume(server.url, "path", "app", "refresh", "1ns")
+	// A container keeps the mount that it started with.
+	container, err := os.OpenRoot(n.publish(v))
+	must(t, err)
+	defer container.Close()
+	reader, err := container.OpenRoot("..data")
+	must(t, err)
+	defer reader.Close()
+
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	torn := make(chan error, 1)
+	go func() {
+		var err error
+		for ; err == nil && ctx.Err() == nil; time.Sleep(time.Millisecond) {
+			err = checkWhole(container)
+		}
+		torn <- err
+	}()
+	for i := 1; i <= 3; i++ {
+		commit := r.commit("trunk", version(i))
+		n.publish(v)
+		if got, err := container.ReadFile("dir/b"); string(got) != fmt.Sprint(i) || !strings.Contains(n.status(), commit) {
+			t.Errorf("after commit %d: %q, %v, %s", i, got, err, n.status())
+		}
+	}
+	stop()
+	must(t, <-torn)
+	if _, err := container.Lstat("only-0"); !os.IsNotExist(err) {
+		t.Errorf("a deleted file is still there: %v", err)
+	}
+	if got, err := reader.ReadFile("dir/b"); string(got) != "0" {
+		t.Errorf("a reader inside the old tree got %q, %v", got, err)
+	}
+	n.publish(v)
+	if got := server.downloads.Load(); got != 4 {
+		t.Errorf("%d downloads for 4 commits", got)
+	}
+
+	v = n.volume(server.url, "refresh", "1m")
+	v.ReadOnly = false
+	n.expectRefusal(v, codes.InvalidArgument, "readOnly")
+}
+
+func checkWhole(container *os.Root) error {
+	tree, err := container.OpenRoot("..data")
+	if err != nil {
+		return err
+	}
+	defer tree.Close()
+	a, errA := tree.ReadFile("a")
+	b, errB := tree.ReadFile("dir/b")
+	if errA != nil || errB != nil || string(a) != string(b) {
+		return fmt.Errorf("a reader saw %q (%w) and %q (%w)", a, errA, b, errB)
+	}
+	return nil
+}
+
+// kubernetes#121271
+func TestFailedRefreshKeepsTheOldContent(t *testing.T) {
+	t.Parallel()
+	r := newRepo(t)
+	r.commit("trunk", files{"is": "old"})
+	server := r.serveHTTP()
+	server.demand("x-access-token", "first")
+	n := newNode(t, allowLoopback)
+	v := withSecret(n.volume(server.url, "refresh", "1ns"), map[string]string{"token": "first"})
+	data := n.publish(v) + "/..data"
+
+	r.commit("trunk", files{"is": "new"})
+	server.demand("x-access-token", "second")
+	n.publish(v)
+	if status := n.status(); !strings.Contains(status, "refuses access") {
+		t.Errorf("status hides the failure: %s", status)
+	}
+	n.stop()
+	n.Serve(allowLoopback, git.Kind())
+	n.publish(v)
+	must(t, files{"is": "old"}.check(data))
+
+	n.publish(withSecret(v, map[string]string{"token": "second"}))
+	must(t, files{"is": "new"}.check(data))
+	if status := n.status(); strings.Contains(status, "refuses access") {
+		t.Errorf("status still shows the failure: %s", status)
+	}
+}

@@ -7,3 +7,6 @@ scratch:
   memory: {maxSize: 1Gi, nodeBudget: 25%}
 share:
   spire-agent: {path: /run/spire/agent-sockets, namespaces: ["*"]}
+git:
+  allow:
+  - {repositories: ["https://git.example.com/ops/*"], namespaces: ["*"]}

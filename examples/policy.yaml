@@ -10,3 +10,15 @@ share:
 git:
   allow:
   - {repositories: ["https://git.example.com/ops/*"], namespaces: ["*"]}
+secrets:
+  db-credentials:
+    provider: vault
+    namespaces: [default]
+    audience: vault
+    parameters:
+      vaultAddress: https://vault.example.com:8200
+      roleName: shop
+      objects: |
+        - objectName: password
+          secretPath: secret/data/shop/db
+          secretKey: password

@@ -5,6 +5,7 @@ import (
 	"github.com/inline-csi/inline-csi/pkg/cli"
 	"github.com/inline-csi/inline-csi/pkg/source/git"
 	"github.com/inline-csi/inline-csi/pkg/source/scratch"
+	"github.com/inline-csi/inline-csi/pkg/source/secrets"
 	"github.com/inline-csi/inline-csi/pkg/source/share"
 )
 
@@ -13,5 +14,6 @@ func main() {
 		scratch.Kind(),
 		share.Kind(),
 		git.Kind(),
+		secrets.Kind(),
 	)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"path"
 	"strings"
 	"time"
 
@@ -86,8 +87,8 @@ func (p profile) mount(ctx context.Context, request *v1alpha1.MountRequest) (*v1
 // folder may have left a dead one behind.
 func (p profile) dial(ctx context.Context) (net.Conn, error) {
 	var failures []string
-	for _, path := range p.sockets() {
-		socket, err := new(net.Dialer).DialContext(ctx, "unix", path)
+	for _, address := range p.sockets() {
+		socket, err := new(net.Dialer).DialContext(ctx, "unix", address)
 		if err == nil {
 			return socket, nil
 		}
@@ -106,7 +107,7 @@ func (p profile) explain(err error, r volume.Request) error {
 	switch {
 	case code == codes.ResourceExhausted && strings.Contains(answer.Message(), "received message larger than max"):
 		return p.errorf(volume.ErrInvalid, "sent a reply above the limit of %d MiB: spread the objects over several profiles", maxReplyMiB)
-	case strings.Contains(answer.Message(), targetPath):
+	case strings.Contains(answer.Message(), path.Dir(targetPath)): // a failed mkdir names only this part
 		return p.errorf(volume.ErrInvalid, "failed: %s; %s", words, returnFilesHint)
 	case code == codes.DeadlineExceeded || code == codes.Canceled:
 		return p.errorf(volume.ErrUnavailable, "did not answer in time: %s", words)

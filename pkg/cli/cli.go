@@ -40,20 +40,21 @@ func Main(driverName string, kinds ...volume.Kind) {
 	}
 	root.CompletionOptions.DisableDefaultCmd = true
 	root.PersistentFlags().StringVar(&p.driverName, "driver-name", cmp.Or(os.Getenv("INLINE_CSI_DRIVER_NAME"), driverName), "the name that pods write")
-	root.AddCommand(p.serveCommand(), p.statusCommand(), p.cleanupCommand(), p.caretakerCommand(), &cobra.Command{
+	root.AddCommand(p.serveCommand(), p.tryCommand(), p.statusCommand(), p.cleanupCommand(), p.caretakerCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
 		Args:  cobra.NoArgs,
 		Run:   func(cmd *cobra.Command, _ []string) { fmt.Fprintln(cmd.OutOrStdout(), currentVersion()) },
 	})
 	err := root.Execute()
-	if code, ok := errors.AsType[exitCode](err); ok {
-		os.Exit(int(code))
-	} else if err != nil {
-		fmt.Fprintf(os.Stderr, "%s: %v\n", root.Use, err)
-		os.Exit(1)
+	if err == nil {
+		os.Exit(0)
 	}
-	os.Exit(0)
+	code, isChilds := errors.AsType[exitCode](err)
+	if !isChilds || err.Error() != code.Error() {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", root.Use, err)
+	}
+	os.Exit(cmp.Or(int(code), 1))
 }
 
 // exitCode ends the program with the code of a child, which has said all there is.

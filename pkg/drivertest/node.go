@@ -99,22 +99,16 @@ func (n *Node) Serve(policy string, kinds ...volume.Kind) (stop func()) {
 	if err != nil {
 		n.t.Fatal(err)
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	ended := make(chan error, 1)
-	go func() {
-		ended <- d.Run(ctx)
-		close(ended)
-	}()
+	stopDriver, err := n.kubelet.Start(d.Run)
+	if err != nil {
+		n.t.Fatal(err)
+	}
 	stop = func() {
-		cancel()
-		if err := <-ended; err != nil {
+		if err := stopDriver(); err != nil {
 			n.t.Errorf("driver: %v", err)
 		}
 	}
 	n.t.Cleanup(stop)
-	if err := n.kubelet.AwaitDriver(ended); err != nil {
-		n.t.Fatal(err)
-	}
 	return stop
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -56,20 +57,28 @@ func New(root, driver string) (Kubelet, error) {
 	return Kubelet{dir}, err
 }
 
-// AwaitDriver returns once a driver answers, or with the error of one that has ended.
-func (k Kubelet) AwaitDriver(ended <-chan error) error {
-	for deadline := time.Now().Add(time.Minute); ; {
-		err := k.call(context.Background(), func(ctx context.Context, node csi.NodeClient) error {
+// Start runs a driver in this process, and returns once it answers.
+func (k Kubelet) Start(run func(context.Context) error) (stop func() error, err error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	ended := make(chan error, 1)
+	go func() {
+		ended <- run(ctx)
+		close(ended)
+	}()
+	stop = func() error {
+		cancel()
+		return <-ended
+	}
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(2 * time.Millisecond) {
+		err := k.call(ctx, func(ctx context.Context, node csi.NodeClient) error {
 			_, err := node.NodeGetInfo(ctx, &csi.NodeGetInfoRequest{})
 			return err
 		})
-		if err == nil || time.Now().After(deadline) {
-			return err
+		if err == nil {
+			return stop, nil
 		}
-		select {
-		case err := <-ended:
-			return errors.Join(errors.New("the driver has ended"), err)
-		case <-time.After(5 * time.Millisecond):
+		if len(ended) > 0 || time.Now().After(deadline) {
+			return nil, errors.Join(stop(), err)
 		}
 	}
 }
@@ -120,14 +129,29 @@ func (k Kubelet) Publish(ctx context.Context, v Volume) (string, error) {
 		_, err := node.NodePublishVolume(ctx, k.Request(v))
 		return err
 	})
-	if !IsUncertain(err) && err != nil {
+	if err != nil && !isUncertain(err) {
 		_ = removeMountDir(target) // this fails, as it should, if the volume is mounted
 	}
 	return target.Path, err
 }
 
-// IsUncertain reports whether kubelet would follow this error with an unpublish.
-func IsUncertain(err error) bool {
+// PublishPatiently retries for as long as the driver uses up each call's time,
+// as it does during a long fetch. Its error is the one that a pod would see.
+func (k Kubelet) PublishPatiently(ctx context.Context, v Volume) (string, error) {
+	for {
+		started := time.Now()
+		path, err := k.Publish(ctx, v)
+		if err == nil {
+			return path, nil
+		}
+		if failure := status.Convert(err); failure.Code() != codes.Unavailable || time.Since(started) < timeout*9/10 {
+			return "", fmt.Errorf("%s (%s)", failure.Message(), failure.Code())
+		}
+	}
+}
+
+// isUncertain reports whether kubelet would follow this error with an unpublish.
+func isUncertain(err error) bool {
 	switch status.Code(err) {
 	case codes.Canceled, codes.DeadlineExceeded, codes.Unavailable, codes.ResourceExhausted, codes.Aborted:
 		return true

@@ -2,6 +2,7 @@ package status
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -37,6 +38,12 @@ func (r Report) WriteText(out io.Writer) error {
 	Row(table, "Protection:", protection)
 	Row(table, "Budgets:", strings.Join(budgets, ", "))
 	Row(table)
+	return errors.Join(table.Flush(), r.WriteVolumes(out))
+}
+
+// WriteVolumes prints the table of volumes alone.
+func (r Report) WriteVolumes(out io.Writer) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	if len(r.Volumes) == 0 {
 		Row(table, "No volumes.")
 		return table.Flush()
@@ -62,17 +69,21 @@ func usedOf(used, limit int64) string {
 	return quantity.Format(used) + " of " + quantity.Format(limit)
 }
 
-// Row writes one row of a table. A cell may hold an author's or a server's
-// words, which must not be able to steer the terminal.
+// Row writes one row of a table.
 func Row(table *tabwriter.Writer, cells ...string) {
 	printable := make([]string, len(cells))
 	for i, cell := range cells {
-		printable[i] = strings.Map(func(r rune) rune {
-			if unicode.IsPrint(r) {
-				return r
-			}
-			return ' '
-		}, cmp.Or(cell, "-"))
+		printable[i] = Printable(cmp.Or(cell, "-"))
 	}
 	fmt.Fprintln(table, strings.Join(printable, "\t"))
+}
+
+// Printable keeps an author's or a server's words from steering the terminal.
+func Printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, text)
 }

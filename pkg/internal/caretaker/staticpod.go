@@ -1,11 +1,13 @@
 package caretaker
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"time"
 
 	"github.com/inline-csi/inline-csi/pkg/internal/atomicfile"
@@ -22,6 +24,7 @@ metadata:
   name: %[1]s
   namespace: kube-system
   labels: {app.kubernetes.io/component: caretaker}
+  annotations: {written: %[6]s}
 spec:
   priority: 2000001000
   priorityClassName: system-node-critical
@@ -40,6 +43,11 @@ spec:
   - {name: kubelet, hostPath: {path: %[4]s, type: Directory}}
   - {name: manifests, hostPath: {path: %[5]s, type: Directory}}
 `
+
+// The time of writing gives each caretaker a UID of its own, since kubelet hashes
+// the manifest for that. With the UID of an earlier one, after a reinstall or a
+// rollback, it would inherit that one's restart back-off of up to five minutes.
+var writtenAnnotation = regexp.MustCompile(`\{written: "([0-9TZ:.-]+)"\}`)
 
 type staticPod struct{ Config }
 
@@ -61,11 +69,14 @@ func (s staticPod) check() error {
 
 func (s staticPod) install(_ context.Context, revision string) error {
 	arguments := append(s.arguments(StaticPod, revision), "--static-pod-dir=/manifests")
-	pod := fmt.Appendf(nil, podTemplate, quote(s.name()), quote(s.Image), quote(arguments), quote(s.Dir.Root), quote(s.StaticPodDir))
-	if hasContent(s.manifest(), pod) {
+	pod := func(written string) []byte {
+		return fmt.Appendf(nil, podTemplate, quote(s.name()), quote(s.Image), quote(arguments), quote(s.Dir.Root), quote(s.StaticPodDir), quote(written))
+	}
+	current, _ := os.ReadFile(s.manifest()) // it may be missing
+	if found := writtenAnnotation.FindSubmatch(current); found != nil && bytes.Equal(current, pod(string(found[1]))) {
 		return nil
 	}
-	return writeFile(s.manifest(), pod)
+	return writeFile(s.manifest(), pod(time.Now().UTC().Format(time.RFC3339Nano)))
 }
 
 func (s staticPod) remove(context.Context) error { return atomicfile.Remove(s.manifest()) }

@@ -1,0 +1,41 @@
+package caretaker
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
+)
+
+func TestManifestChangesOnlyWhenItMust(t *testing.T) {
+	pod := staticPod{Config{Dir: kubeletdir.Dir{Root: "/kubelet", Driver: "a.test"}, HostRoot: t.TempDir(), StaticPodDir: "/", Image: "image"}}
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	install := func(revision string) string {
+		t.Helper()
+		must(pod.install(t.Context(), revision))
+		manifest, err := os.ReadFile(pod.manifest())
+		must(err)
+		return string(manifest)
+	}
+
+	first := install("one")
+	if install("one") != first {
+		t.Error("a manifest that was in place has changed, which restarts the caretaker")
+	}
+	must(pod.remove(t.Context()))
+	second := install("one")
+	install("two")
+	if rolledBack := install("one"); second == first || rolledBack == second {
+		t.Error("a new caretaker has the manifest of an earlier one, and so its UID and back-off")
+	}
+	must(os.WriteFile(pod.manifest(), []byte(strings.Replace(first, "Bidirectional", "None", 1)), 0o644))
+	if repaired := install("one"); !strings.Contains(repaired, "Bidirectional") {
+		t.Errorf("an edited manifest was not repaired:\n%s", repaired)
+	}
+}

@@ -2,11 +2,11 @@
 # Builds the Dockerfile into an image archive, with no Docker engine and no registry:
 # the base image comes from Debian's packages, and Go from this machine.
 #
-#   build-image.sh NAME VERSION ARCHIVE [ARCH]
+#   build-image.sh NAME VERSION ARCHIVE
 #
 # E2E_CACHE keeps the base images and layers between runs.
 set -euo pipefail
-name=$1 version=$2 archive=$3 arch=${4:-$(go env GOARCH)}
+name=$1 version=$2 archive=$3
 cache=${E2E_CACHE:-/var/tmp/inline-csi-e2e-cache}
 cd "$(dirname "$0")/../.."
 
@@ -32,11 +32,11 @@ flock 9
 builder inspect localhost/go >/dev/null 2>&1 || make_base_images >/dev/null
 
 # The build cannot download modules. This does, and fills the build cache that it shares.
-CGO_ENABLED=0 GOARCH=$arch go build -trimpath -o /dev/null ./cmd/inline-csi
+CGO_ENABLED=0 go build -trimpath -o /dev/null ./cmd/inline-csi
 
 builder bud --quiet --layers --pull-never --format docker --tag "$name" \
   --build-arg GO_IMAGE=localhost/go --build-arg BASE_IMAGE=localhost/base \
-  --build-arg VERSION="$version" --build-arg TARGETARCH="$arch" \
+  --build-arg VERSION="$version" \
   -v "$(go env GOROOT):/host/go:ro" -v "$(go env GOMODCACHE):/host/mod" -v "$(go env GOCACHE):/host/cache" . >/dev/null
 rm -f "$archive"
 builder push --quiet "$name" "docker-archive:$archive:$name"

@@ -130,7 +130,7 @@ func (n *node) release() {
 func (n *node) saveLogs() {
 	saved := filepath.Join(workDir, "failed", n.t.Name())
 	state, _ := n.try("sh", "-c", `mkdir -p "$0" && cp -r "$1" /var/log/pods "$0"
-		kubectl get pods -A; kubectl get events -n "$2" --field-selector type=Warning
+		kubectl get pods -A; kubectl get events -n "$2" --field-selector type=Warning,reason!=MissingClusterDNS
 		tail -n 25 /var/log/pods/*/driver/*.log /var/log/pods/*/caretaker/*.log`, saved, n.dir()+"/logs", n.namespace)
 	n.t.Logf("logs are in %s\n%s", saved, state)
 }

@@ -1,0 +1,44 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+)
+
+// caretakerFile is the unit or the manifest.
+func (n *node) caretakerFile() string {
+	n.t.Helper()
+	if n.flavor == "systemd" {
+		return n.path("/etc/systemd/system/" + driverName + "-caretaker.service")
+	}
+	return n.path("/etc/kubernetes/manifests/" + driverName + "-caretaker.yaml")
+}
+
+func TestCaretakerRemovedByHandThenSwitchedOff(t *testing.T) {
+	onProtectedNodes(t, func(n *node) {
+		d := n.install()
+		written := n.readFile(n.caretakerFile())
+		n.hold(holder("holder"))
+		n.must(equal("the caretaker's file once there are volumes", n.readFile(n.caretakerFile()), written))
+		checkRemoved := func() {
+			n.t.Helper()
+			n.await(func() error { return equal("the number of caretakers", len(d.processes("caretaker")), 0) })
+			n.must(absent(n.caretakerFile()))
+			n.checkData("holder")
+		}
+
+		d.uninstall()
+		_, section, _ := strings.Cut(n.readFile("../../docs/caretaker.md"), "## Remove it by hand")
+		scripts := regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, 2)
+		n.run("sh", "-ec", scripts[map[string]int{"systemd": 0, "kubeadm": 1}[n.flavor]][1])
+		checkRemoved()
+
+		d.upgrade()
+		d.startUpgrade("--set=caretaker.mode=off")
+		checkRemoved()
+		n.letGo("holder")
+	})
+}

@@ -1,0 +1,147 @@
+package imagetest
+
+import (
+	"context"
+	"encoding/pem"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+)
+
+// The logins that a registry can require. Tests search for "marker" to find leaks.
+const (
+	User           = "puller"
+	FirstPassword  = "first-marker-password"
+	SecondPassword = "second-marker-password"
+)
+
+func bcryptOf(password string) string {
+	return map[string]string{
+		FirstPassword:  "$2y$04$.xdV3DMN7HwItC7K9t2xo.k6GPtz2jsaZN12SBpf9Zop2tEVMxH92",
+		SecondPassword: "$2y$04$x1rCH.O9vhd8s5g0Ag7kOeHvnDZX4kaPR4wJy4YJfE3vBHuuNy9J6",
+	}[password]
+}
+
+// Options describe a [Registry].
+type Options struct {
+	TLS bool
+	// Password, if set, is required of [User].
+	Password string
+}
+
+// Interceptor stands between the driver and the registry.
+type Interceptor func(w http.ResponseWriter, r *http.Request, registry http.Handler)
+
+// Registry is the docker-registry program, behind a loopback port at which a
+// test can count and disturb the requests. Pushes bypass that port.
+type Registry struct {
+	// Host is the address and port.
+	Host string
+	// CA is the PEM certificate of a registry with TLS.
+	CA string
+	// Backend is the registry without the interceptor.
+	Backend http.Handler
+
+	t        testing.TB
+	dir      string
+	direct   http.RoundTripper
+	password string
+
+	mu          sync.Mutex
+	interceptor Interceptor
+	requests    []string
+}
+
+// NewRegistry starts a registry that ends with the test.
+func NewRegistry(t testing.TB, options Options) *Registry {
+	t.Helper()
+	r := &Registry{t: t, dir: shortTempDir(t)}
+	socket := filepath.Join(r.dir, "sock")
+	config := fmt.Sprintf(`
+version: "0.1"
+log: {level: error, accesslog: {disabled: true}}
+storage: {filesystem: {rootdirectory: %q}}
+validation: {disabled: true}
+http: {net: unix, addr: %q, relativeurls: true, secret: test}
+`, filepath.Join(r.dir, "data"), socket)
+	if options.Password != "" {
+		r.SetPassword(options.Password)
+		config += fmt.Sprintf("auth: {htpasswd: {realm: test, path: %q}}\n", filepath.Join(r.dir, "htpasswd"))
+	}
+	startServer(t, socket, "docker-registry", "serve", writeFile(t, r.dir, "config.yaml", config))
+
+	r.direct = &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return (&net.Dialer{}).DialContext(ctx, "unix", socket)
+	}}
+	quiet := log.New(io.Discard, "", 0)
+	r.Backend = &httputil.ReverseProxy{Transport: r.direct, ErrorLog: quiet, Rewrite: func(p *httputil.ProxyRequest) {
+		p.Out.URL.Scheme, p.Out.URL.Host = "http", "registry"
+	}}
+	front := httptest.NewUnstartedServer(http.HandlerFunc(r.serve))
+	front.Config.ErrorLog = quiet
+	if options.TLS {
+		front.StartTLS()
+		r.CA = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: front.Certificate().Raw}))
+	} else {
+		front.Start()
+	}
+	t.Cleanup(func() {
+		front.CloseClientConnections()
+		front.Close()
+	})
+	r.Host = front.Listener.Addr().String()
+	return r
+}
+
+func (r *Registry) serve(w http.ResponseWriter, request *http.Request) {
+	r.mu.Lock()
+	r.requests = append(r.requests, request.Method+" "+request.URL.Path)
+	interceptor := r.interceptor
+	r.mu.Unlock()
+	if interceptor == nil {
+		r.Backend.ServeHTTP(w, request)
+		return
+	}
+	interceptor(w, request, r.Backend)
+}
+
+// Intercept sends all later requests through interceptor; nil ends that.
+func (r *Registry) Intercept(interceptor Interceptor) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.interceptor = interceptor
+}
+
+// Count says how many requests of a method had the text in their path.
+func (r *Registry) Count(method, text string) (count int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, request := range r.requests {
+		if strings.HasPrefix(request, method) && strings.Contains(request, text) {
+			count++
+		}
+	}
+	return count
+}
+
+// SetPassword replaces the password of a registry that has one.
+func (r *Registry) SetPassword(password string) {
+	r.password = password
+	writeFile(r.t, r.dir, "htpasswd", User+":"+bcryptOf(password)+"\n")
+}
+
+func writeFile(t testing.TB, dir, name, text string) string {
+	t.Helper()
+	file := filepath.Join(dir, name)
+	check(t, os.WriteFile(file, []byte(text), 0o600))
+	return file
+}

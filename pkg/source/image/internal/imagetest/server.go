@@ -1,0 +1,101 @@
+package imagetest
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+)
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// shortTempDir has room for a socket's name, whatever the test is called.
+func shortTempDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "image")
+	check(t, err)
+	t.Cleanup(func() { check(t, os.RemoveAll(dir)) })
+	return dir
+}
+
+// startServer runs a program until the test ends, and waits for its socket.
+func startServer(t testing.TB, socket, program string, args ...string) {
+	t.Helper()
+	if _, err := exec.LookPath(program); err != nil {
+		t.Skipf("needs the program %s", program)
+	}
+	output, err := os.Create(socket + ".log")
+	check(t, err)
+	defer output.Close()
+	server := exec.Command(program, args...)
+	server.Stdout, server.Stderr = output, output
+	server.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	check(t, server.Start())
+	t.Cleanup(func() {
+		_ = server.Process.Kill()
+		_ = server.Wait()
+	})
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
+		if conn, err := net.Dial("unix", socket); err == nil {
+			conn.Close()
+			return
+		}
+	}
+	text, _ := os.ReadFile(output.Name())
+	t.Fatalf("%s did not start:\n%s", program, text)
+}
+
+// Containerd is a private containerd, to compare with. It needs root, and a
+// private mount namespace.
+type Containerd struct {
+	t                testing.TB
+	dir, snapshotter string
+}
+
+// NewContainerd starts a containerd that ends with the test.
+func NewContainerd(t testing.TB, snapshotter string) *Containerd {
+	t.Helper()
+	c := &Containerd{t, shortTempDir(t), snapshotter}
+	config := fmt.Sprintf(`
+version = 2
+root = "%[1]s/root"
+state = "%[1]s/state"
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
+[grpc]
+address = "%[1]s/sock"
+`, c.dir)
+	startServer(t, filepath.Join(c.dir, "sock"), "containerd", "--config", writeFile(t, c.dir, "config.toml", config))
+	return c
+}
+
+// Pull runs ctr images pull.
+func (c *Containerd) Pull(image string) {
+	c.t.Helper()
+	c.images("pull", "--plain-http", image)
+}
+
+// Mount returns the tree of an image that was pulled.
+func (c *Containerd) Mount(image string) string {
+	c.t.Helper()
+	dir := c.t.TempDir()
+	c.images("mount", image, dir)
+	c.t.Cleanup(func() { check(c.t, syscall.Unmount(dir, 0)) })
+	return dir
+}
+
+func (c *Containerd) images(verb string, args ...string) {
+	c.t.Helper()
+	args = append([]string{"--address", filepath.Join(c.dir, "sock"), "images", verb, "--snapshotter", c.snapshotter}, args...)
+	if output, err := exec.Command("ctr", args...).CombinedOutput(); err != nil {
+		c.t.Fatalf("ctr %v: %v\n%s", args, err, output)
+	}
+}

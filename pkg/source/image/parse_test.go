@@ -1,0 +1,108 @@
+package image
+
+import (
+	"strings"
+	"testing"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"oras.land/oras-go/v2/registry/remote/auth"
+
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+func TestReferencesAreNormalised(t *testing.T) {
+	pinned := "@sha256:" + strings.Repeat("a", 64)
+	for text, want := range map[string]string{
+		"nginx":                           "docker.io/library/nginx:latest",
+		"nginx:1.27":                      "docker.io/library/nginx:1.27",
+		"team/app":                        "docker.io/team/app:latest",
+		"index.docker.io/nginx":           "docker.io/library/nginx:latest",
+		"Registry.Example.com/web/app:V3": "registry.example.com/web/app:V3",
+		"localhost/app":                   "localhost/app:latest",
+		"[::1]:5000/app":                  "[::1]:5000/app:latest",
+		"[::1]/app":                       "[::1]/app:latest",
+		"example.com:5000/a:v1" + pinned:  "example.com:5000/a" + pinned,
+	} {
+		if got, err := parseReference(text); err != nil || got.String() != want {
+			t.Errorf("%s: got %s, %v; want %s", text, got, err, want)
+		}
+	}
+	for _, text := range []string{
+		"", " nginx", "nginx\n", "nginx:", "nginx@", "example.com/", "example.com/App", "https://example.com/a",
+		"example.com/web/../admin", "example.com/web/%2e%2e/a", "example.com//a", "example.com/a:v1/../b", "example.com/a?b",
+		"evil.test#.example.com/a", "evil.test?.example.com/a", `evil.test\.example.com/a`, "example.com:/a", "example.com:99999/a",
+		"[fe80::1%eth0]/a", "[example.com]/a", "a@md5:0", "a@sha256:abc", "example.com/" + strings.Repeat("a", 250),
+		"user:marker@example.com/a", "https://user:marker@example.com/a",
+	} {
+		if got, err := parseReference(text); err == nil || strings.Contains(err.Error(), "marker") {
+			t.Errorf("%q: got %s, %v", text, got, err)
+		}
+	}
+}
+
+func TestLoginsMatchAsForKubelet(t *testing.T) {
+	for _, c := range []struct {
+		image, want string
+		addresses   []string
+	}{
+		{"nginx", "https://index.docker.io/v1/", []string{"https://index.docker.io/v1/", "quay.io"}},
+		{"r.example.com/web/a", "r.example.com/web", []string{"r.example.com", "r.example.com/web", "r.example.com/ops"}},
+		{"r.example.com/website", "r.example.com/", []string{"r.example.com/", "r.example.com/web"}},
+		{"r.example.com/a", "r.example.com", []string{"*.example.com", "r.example.com"}},
+		{"r.example.com/a", "*.example.com", []string{"*.example.com"}},
+		{"r.example.com/a", "http://R.example.com/v2/", []string{"http://R.example.com/v2/"}},
+		{"a.r.example.com/a", "", []string{"*.example.com", "r.example.com"}},
+		{"r.example.com:5000/a", "", []string{"r.example.com", "r.example.com:5001"}},
+	} {
+		var entries []string
+		for _, address := range c.addresses {
+			entries = append(entries, `"`+address+`": {"username": "`+address+`"}`)
+		}
+		image, _ := parseReference(c.image)
+		got, err := credentialFor(image, map[string]volume.Secret{legacyConfigKey: volume.Secret("{" + strings.Join(entries, ",") + "}")})
+		if err != nil || got.Username != c.want {
+			t.Errorf("%s among %q: got %q, %v; want %q", c.image, c.addresses, got.Username, err, c.want)
+		}
+	}
+}
+
+func TestLoginFields(t *testing.T) {
+	image, _ := parseReference("example.com/a")
+	for entry, want := range map[string]auth.Credential{
+		`{"auth": "dTpwOnE="}`:   {Username: "u", Password: "p:q"},
+		`{"auth": "dTpwOnE"}`:    {Username: "u", Password: "p:q"},
+		`{"identitytoken": "t"}`: {RefreshToken: "t"},
+		`{"registrytoken": "t"}`: {AccessToken: "t"},
+	} {
+		got, err := credentialFor(image, map[string]volume.Secret{configKey: volume.Secret(`{"auths": {"example.com": ` + entry + `}}`)})
+		if err != nil || got != want {
+			t.Errorf("%s: got %v, %v", entry, got, err)
+		}
+	}
+}
+
+func TestOnlySpelledOutHostsMayBeLocal(t *testing.T) {
+	rule := allowance{
+		Repositories: []volume.Pattern{"**", "*.example.com/**", "registry.test/a", "localhost:*/**", "[::1]:5000/*"},
+		LocalHosts:   []volume.Pattern{"*.store.test:9000"},
+	}
+	for address, want := range map[string]bool{
+		"registry.test:443": true, "localhost:1": true, "[::1]:5000": true, "a.store.test:9000": true,
+		"registry.test:10250": false, "a.example.com:443": false, "127.0.0.1:443": false, "[::1]:5001": false, "a.store.test:443": false,
+	} {
+		if got := rule.names(splitHost(address)); got != want {
+			t.Errorf("%s: got %v", address, got)
+		}
+	}
+}
+
+func TestBestVariantWins(t *testing.T) {
+	var entries []ocispec.Descriptor
+	for _, variant := range []string{"v8", "v5", "v6"} {
+		entries = append(entries, ocispec.Descriptor{Platform: &ocispec.Platform{OS: "linux", Architecture: "arm", Variant: variant}})
+	}
+	got, err := choose(entries, platform{"arm", []string{"v7", "v6", "v5"}})
+	if err != nil || got.Platform.Variant != "v6" {
+		t.Errorf("got %v, %v", got.Platform, err)
+	}
+}

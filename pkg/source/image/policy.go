@@ -1,0 +1,151 @@
+package image
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/inline-csi/inline-csi/pkg/source/image/internal/guard"
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+type section struct {
+	Allow []allowance `yaml:"allow"`
+}
+
+// allowance is one rule as the administrator writes it.
+type allowance struct {
+	volume.Access `yaml:",inline"`
+	Repositories  []volume.Pattern `yaml:"repositories"`
+	PlainHTTP     bool             `yaml:"plainHTTP"`
+	// CA and CAFile add PEM certificates to the system's authorities.
+	CA     string `yaml:"ca"`
+	CAFile string `yaml:"caFile"`
+	// LocalHosts may be link-local or node-local, like the hosts that
+	// Repositories spells out.
+	LocalHosts []volume.Pattern `yaml:"localHosts"`
+}
+
+// Validate refuses what could never match, or never work.
+func (a allowance) Validate() error {
+	if len(a.Repositories) == 0 {
+		return errors.New(`repositories is missing: list patterns such as "registry.example.com/web/*"`)
+	}
+	for _, pattern := range a.Repositories {
+		if err := validatePattern(string(pattern)); err != nil {
+			return fmt.Errorf("repositories: %q %w", pattern, err)
+		}
+	}
+	for _, host := range a.LocalHosts {
+		if !validHost(strings.ReplaceAll(string(host), "*", "1")) {
+			return fmt.Errorf("localHosts: %q must be a lower-case host or host:port", host)
+		}
+	}
+	if _, err := a.authorities(); err != nil {
+		return err
+	}
+	return a.Access.Validate()
+}
+
+func validatePattern(pattern string) error {
+	host, repository, hasRepository := strings.Cut(pattern, "/")
+	switch {
+	case strings.Contains(pattern, "://"):
+		return errors.New("must have no scheme; for http, set plainHTTP: true")
+	case pattern != strings.ToLower(pattern):
+		return errors.New("must be in lower case")
+	case strings.ContainsAny(repository, ":@"):
+		return errors.New("must name repositories, without a tag or digest")
+	case !looksLikeHost(host) && !strings.Contains(host, "*"), normalHost(host) != host:
+		return errors.New(`must start with the registry, as in "docker.io/library/nginx"`)
+	case repository == "" && (hasRepository || !strings.Contains(host, "**")):
+		return errors.New(`matches no repository: end it with "/**" for all of a registry`)
+	}
+	return nil
+}
+
+// authorities returns the rule's own certificates as PEM.
+func (a allowance) authorities() ([]byte, error) {
+	if a.CA != "" && !x509.NewCertPool().AppendCertsFromPEM([]byte(a.CA)) {
+		return nil, errors.New("ca holds no PEM certificate")
+	}
+	if a.CAFile == "" {
+		return []byte(a.CA), nil
+	}
+	file, err := os.ReadFile(a.CAFile)
+	if err != nil {
+		return nil, fmt.Errorf("caFile: %w", err)
+	}
+	if !x509.NewCertPool().AppendCertsFromPEM(file) {
+		return nil, fmt.Errorf("caFile: %s holds no PEM certificate", a.CAFile)
+	}
+	return append([]byte(a.CA+"\n"), file...), nil
+}
+
+// names reports whether the rule spells out this host. A wildcard among the
+// repositories' hosts does not, or "**" would open the node to every pod.
+func (a allowance) names(host, port string) bool {
+	matches := func(pattern volume.Pattern) bool {
+		wantHost, wantPort := splitHost(string(pattern))
+		usualPort := port == "443" || port == "80"
+		return volume.Pattern(wantHost).Match(host) && (volume.Pattern(wantPort).Match(port) || wantPort == "" && usualPort)
+	}
+	return slices.ContainsFunc(a.LocalHosts, matches) || slices.ContainsFunc(a.Repositories, func(pattern volume.Pattern) bool {
+		registry, _, _ := strings.Cut(string(pattern), "/")
+		wantHost, _ := splitHost(registry)
+		return !strings.Contains(wantHost, "*") && matches(volume.Pattern(registry))
+	})
+}
+
+type rule struct {
+	allowance
+	// transport is built on first use: the system's authorities cost memory.
+	transport func() http.RoundTripper
+}
+
+func newSource(policy volume.Policy) (volume.Source, error) {
+	var config section
+	if err := policy.Decode(&config); err != nil {
+		return nil, err
+	}
+	s := &source{}
+	for _, allowed := range config.Allow {
+		authorities, err := allowed.authorities()
+		if err != nil {
+			return nil, err
+		}
+		s.rules = append(s.rules, rule{allowed, sync.OnceValue(func() http.RoundTripper {
+			return guard.New(guard.Config{Named: allowed.names, PlainHTTP: allowed.PlainHTTP, Roots: rootsWith(authorities)})
+		})})
+	}
+	return s, nil
+}
+
+func rootsWith(authorities []byte) *x509.CertPool {
+	if len(authorities) == 0 {
+		return nil
+	}
+	roots, err := x509.SystemCertPool()
+	if err != nil {
+		roots = x509.NewCertPool()
+	}
+	roots.AppendCertsFromPEM(authorities)
+	return roots
+}
+
+// ruleFor returns the first rule that lets the pod use the image.
+func (s *source) ruleFor(pod volume.Pod, image reference) (rule, error) {
+	for _, r := range s.rules {
+		if r.Allows(pod) && slices.ContainsFunc(r.Repositories, func(p volume.Pattern) bool { return p.Match(image.name()) }) {
+			return r, nil
+		}
+	}
+	return rule{}, volume.Errorf(volume.ErrDenied,
+		"the policy does not allow repository %s for service account %s in namespace %s: an administrator can add it to image.allow",
+		image.name(), pod.ServiceAccount, pod.Namespace)
+}

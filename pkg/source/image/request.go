@@ -1,0 +1,56 @@
+package image
+
+import (
+	"time"
+
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+type pullPolicy string
+
+const (
+	pullAlways       pullPolicy = "Always"
+	pullIfNotPresent pullPolicy = "IfNotPresent"
+	pullNever        pullPolicy = "Never"
+)
+
+// request is what a volume's attributes ask for.
+type request struct {
+	image      reference
+	path       string
+	pullPolicy pullPolicy
+	refresh    time.Duration
+	layer      *volume.Space
+}
+
+func parseRequest(r volume.Request) (wanted request, err error) {
+	if wanted.image, err = parseReference(r.Attributes["image"]); err != nil {
+		return request{}, err
+	}
+	if wanted.path, err = r.Attributes.Path("path"); err != nil {
+		return request{}, err
+	}
+	if wanted.refresh, err = r.Refresh(); err != nil {
+		return request{}, err
+	}
+	if wanted.layer, err = r.Layer(); err != nil {
+		return request{}, err
+	}
+	text, err := r.Attributes.OneOf("pullPolicy", string(pullAlways), string(pullIfNotPresent), string(pullNever))
+	if err != nil {
+		return request{}, err
+	}
+	switch stated := pullPolicy(text); {
+	case stated == pullNever && wanted.refresh > 0:
+		return request{}, volume.Errorf(volume.ErrInvalid, "attribute refresh pulls new content, which pullPolicy Never forbids: remove one of them")
+	case r.Refreshing:
+		wanted.pullPolicy = pullAlways
+	case stated != "":
+		wanted.pullPolicy = stated
+	case wanted.image.tag == defaultTag || wanted.refresh > 0:
+		wanted.pullPolicy = pullAlways
+	default:
+		wanted.pullPolicy = pullIfNotPresent
+	}
+	return wanted, nil
+}

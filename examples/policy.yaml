@@ -22,3 +22,6 @@ secrets:
         - objectName: password
           secretPath: secret/data/shop/db
           secretKey: password
+image:
+  allow:
+  - {repositories: ["registry.example.com/web/*"], namespaces: ["*"]}

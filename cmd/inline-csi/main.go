@@ -4,6 +4,7 @@ package main
 import (
 	"github.com/inline-csi/inline-csi/pkg/cli"
 	"github.com/inline-csi/inline-csi/pkg/source/git"
+	"github.com/inline-csi/inline-csi/pkg/source/image"
 	"github.com/inline-csi/inline-csi/pkg/source/scratch"
 	"github.com/inline-csi/inline-csi/pkg/source/secrets"
 	"github.com/inline-csi/inline-csi/pkg/source/share"
@@ -13,6 +14,7 @@ func main() {
 	cli.Main("inline.csi.internal",
 		scratch.Kind(),
 		share.Kind(),
+		image.Kind(),
 		git.Kind(),
 		secrets.Kind(),
 	)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -113,6 +114,10 @@ func newSource(policy volume.Policy) (volume.Source, error) {
 	if err := policy.Decode(&config); err != nil {
 		return nil, err
 	}
+	node, err := nodeAddresses()
+	if err != nil {
+		return nil, err
+	}
 	s := &source{}
 	for _, allowed := range config.Allow {
 		authorities, err := allowed.authorities()
@@ -120,10 +125,23 @@ func newSource(policy volume.Policy) (volume.Source, error) {
 			return nil, err
 		}
 		s.rules = append(s.rules, rule{allowed, sync.OnceValue(func() http.RoundTripper {
-			return guard.New(guard.Config{Named: allowed.names, PlainHTTP: allowed.PlainHTTP, Roots: rootsWith(authorities)})
+			return guard.New(guard.Config{Named: allowed.names, Node: node, PlainHTTP: allowed.PlainHTTP, Roots: rootsWith(authorities)})
 		})})
 	}
 	return s, nil
+}
+
+// nodeAddresses reads what a pod with a network of its own cannot find out.
+func nodeAddresses() (addresses []netip.Addr, _ error) {
+	const variable = "INLINE_CSI_NODE_IPS"
+	for _, text := range strings.Fields(strings.ReplaceAll(os.Getenv(variable), ",", " ")) {
+		address, err := netip.ParseAddr(text)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", variable, err)
+		}
+		addresses = append(addresses, address.Unmap())
+	}
+	return addresses, nil
 }
 
 func rootsWith(authorities []byte) *x509.CertPool {

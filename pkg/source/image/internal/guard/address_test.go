@@ -33,10 +33,12 @@ func TestOwnAddressesIncludeLoopback(t *testing.T) {
 
 // None of these needs a look-up, and checkName connects to nothing.
 func TestHostsBehindAProxy(t *testing.T) {
+	config := Config{Node: []netip.Addr{netip.MustParseAddr("198.51.100.8")}}
 	for host, refused := range map[string]bool{
-		"127.0.0.1": true, "fe80::1": true, "2130706433": true, "0x7f.1": true, "127.1.": true, "198.51.100.7": false,
+		"127.0.0.1": true, "fe80::1": true, "2130706433": true, "0x7f.1": true, "127.1.": true,
+		"198.51.100.8": true, "198.51.100.7": false,
 	} {
-		if err := checkName(t.Context(), host, "443"); (err != nil) != refused {
+		if err := config.checkName(t.Context(), host, "443"); (err != nil) != refused {
 			t.Errorf("%s: got %v", host, err)
 		}
 	}

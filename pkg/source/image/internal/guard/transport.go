@@ -28,6 +28,8 @@ type Config struct {
 	// Named reports whether the policy names a lower-case host and a port,
 	// which may then be local.
 	Named func(host, port string) bool
+	// Node holds addresses of the node that this network namespace does not show.
+	Node []netip.Addr
 	// PlainHTTP permits requests without TLS.
 	PlainHTTP bool
 	// Roots are the trusted authorities; nil means the system's.
@@ -93,7 +95,7 @@ func (t *transport) route(ctx context.Context, target *url.URL) (*http.Transport
 	if t.Named(host, port) {
 		return t.proxied, nil
 	}
-	return t.proxied, checkName(ctx, host, port)
+	return t.proxied, t.checkName(ctx, host, port)
 }
 
 // dialChecked judges the very address that it connects to, so a name that
@@ -111,15 +113,15 @@ func (t *transport) dialChecked(ctx context.Context, _, address string) (net.Con
 		if err != nil {
 			return err
 		}
-		return checkAddresses(host, port, peer.Addr())
+		return t.checkAddresses(host, port, peer.Addr())
 	})
 }
 
 // checkName judges a host that a proxy will resolve. A name that only the proxy
 // knows is the proxy's to judge.
-func checkName(ctx context.Context, host, port string) error {
+func (c Config) checkName(ctx context.Context, host, port string) error {
 	if address, err := netip.ParseAddr(host); err == nil {
-		return checkAddresses(host, port, address)
+		return c.checkAddresses(host, port, address)
 	}
 	// Some proxies read 2130706433 or 0x7f.1 as an address.
 	name := strings.TrimSuffix(host, ".")
@@ -129,14 +131,15 @@ func checkName(ctx context.Context, host, port string) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
 	addresses, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	return checkAddresses(host, port, addresses...)
+	return c.checkAddresses(host, port, addresses...)
 }
 
-func checkAddresses(host, port string, addresses ...netip.Addr) error {
+func (c Config) checkAddresses(host, port string, addresses ...netip.Addr) error {
 	own, err := ownAddresses()
 	if err != nil {
 		return err
 	}
+	own = append(own, c.Node...)
 	for _, address := range addresses {
 		if isLocal(address, own) {
 			return &Refusal{fmt.Sprintf("%.100q is a link-local or node-local address that the policy's rule names in neither repositories nor localHosts",

@@ -40,13 +40,19 @@ func (r *Registry) Push(name string, layers ...Layer) ocispec.Descriptor {
 func (r *Registry) Manifest(name string, layers ...Layer) ocispec.Manifest {
 	r.t.Helper()
 	manifest := ocispec.Manifest{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: ocispec.MediaTypeImageManifest}
-	config := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}, RootFS: ocispec.RootFS{Type: "layers"}}
+	config := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}, RootFS: ocispec.RootFS{Type: "layers", DiffIDs: diffIDs(layers)}}
 	for _, layer := range layers {
 		manifest.Layers = append(manifest.Layers, r.pushBlob(name, layer.MediaType, layer.Data))
-		config.RootFS.DiffIDs = append(config.RootFS.DiffIDs, digest.FromBytes(layer.plain))
 	}
 	manifest.Config = r.pushBlob(name, ocispec.MediaTypeImageConfig, encode(config))
 	return manifest
+}
+
+func diffIDs(layers []Layer) (ids []digest.Digest) {
+	for _, layer := range layers {
+		ids = append(ids, digest.FromBytes(layer.plain))
+	}
+	return ids
 }
 
 // PushManifest uploads a manifest whose blobs are there.

@@ -1,14 +1,18 @@
 package imagetest
 
 import (
+	"encoding/json"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/opencontainers/image-spec/identity"
 )
 
 func check(t testing.TB, err error) {
@@ -57,14 +61,14 @@ func startServer(t testing.TB, socket, program string, args ...string) {
 // Containerd is a private containerd, to compare with. It needs root, and a
 // private mount namespace.
 type Containerd struct {
-	t                testing.TB
-	dir, snapshotter string
+	t   testing.TB
+	dir string
 }
 
 // NewContainerd starts a containerd that ends with the test.
-func NewContainerd(t testing.TB, snapshotter string) *Containerd {
+func NewContainerd(t testing.TB) *Containerd {
 	t.Helper()
-	c := &Containerd{t, shortTempDir(t), snapshotter}
+	c := &Containerd{t, shortTempDir(t)}
 	config := fmt.Sprintf(`
 version = 2
 root = "%[1]s/root"
@@ -77,25 +81,31 @@ address = "%[1]s/sock"
 	return c
 }
 
-// Pull runs ctr images pull.
+// Pull runs ctr images pull, with its default snapshotter.
 func (c *Containerd) Pull(image string) {
 	c.t.Helper()
-	c.images("pull", "--plain-http", image)
+	c.ctr("images", "pull", "--plain-http", image)
 }
 
-// Mount returns the tree of an image that was pulled.
-func (c *Containerd) Mount(image string) string {
+// Unpack returns containerd's tree for an image of these layers. The native
+// snapshotter is the one that follows links in lower layers.
+func (c *Containerd) Unpack(image string, layers []Layer) (dir string) {
 	c.t.Helper()
-	dir := c.t.TempDir()
-	c.images("mount", image, dir)
-	c.t.Cleanup(func() { check(c.t, syscall.Unmount(dir, 0)) })
-	return dir
+	c.ctr("images", "pull", "--plain-http", "--snapshotter", "native", image)
+	var mounts []struct{ Source string }
+	top := identity.ChainID(diffIDs(layers)).String()
+	check(c.t, json.Unmarshal(c.ctr("snapshots", "--snapshotter", "native", "view", "--mounts", "view", top), &mounts))
+	return mounts[0].Source
 }
 
-func (c *Containerd) images(verb string, args ...string) {
+func (c *Containerd) ctr(args ...string) []byte {
 	c.t.Helper()
-	args = append([]string{"--address", filepath.Join(c.dir, "sock"), "images", verb, "--snapshotter", c.snapshotter}, args...)
-	if output, err := exec.Command("ctr", args...).CombinedOutput(); err != nil {
-		c.t.Fatalf("ctr %v: %v\n%s", args, err, output)
+	var stderr strings.Builder
+	command := exec.Command("ctr", append([]string{"--address", filepath.Join(c.dir, "sock")}, args...)...)
+	command.Stderr = &stderr
+	output, err := command.Output()
+	if err != nil {
+		c.t.Fatalf("ctr %v: %v\n%s", args, err, &stderr)
 	}
+	return output
 }

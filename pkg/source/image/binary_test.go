@@ -1,0 +1,151 @@
+package image_test
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	it "github.com/inline-csi/inline-csi/pkg/source/image/internal/imagetest"
+)
+
+// binary is the built driver, for what only a process of its own can show.
+type binary string
+
+func buildBinary(t testing.TB) binary {
+	file := filepath.Join(t.TempDir(), "inline-csi")
+	build := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-o", file, "../../../cmd/inline-csi")
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if output, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	return binary(file)
+}
+
+func (b binary) serveCommand(f *fixture, policy string) *exec.Cmd {
+	file := filepath.Join(f.t.TempDir(), "policy.yaml")
+	check(f.t, os.WriteFile(file, []byte(policy), 0o600))
+	return exec.CommandContext(f.t.Context(), string(b), "serve", "--node-name=node", "--kubelet-dir="+f.node.Dir, "--policy="+file)
+}
+
+// serve starts the driver. The fixture's stop kills it.
+func (b binary) serve(f *fixture) (pid int) {
+	driver := b.serveCommand(f, f.policy("plainHTTP: true"))
+	driver.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	check(f.t, driver.Start())
+	f.stop = sync.OnceFunc(func() {
+		_ = driver.Process.Kill()
+		_ = driver.Wait()
+	})
+	f.t.Cleanup(f.stop)
+	eventually(f.t, "the driver", func() bool {
+		_, err := f.node.Stats(f.t.Context(), f.volume("absent"))
+		return status.Code(err) == codes.NotFound
+	})
+	return driver.Process.Pid
+}
+
+func TestBinary(t *testing.T) {
+	t.Parallel()
+	b := buildBinary(t)
+	t.Run("a kill leaves no half entry", b.survivesAKill)
+	t.Run("status shows the digest", b.showsTheDigest)
+	t.Run("a bad policy is refused", b.refusesBadPolicies)
+	t.Run("memory stays flat", func(t *testing.T) { b.keepsMemoryFlat(t, 3<<20, 400, it.Layer.Gzip) })
+}
+
+func (b binary) survivesAKill(t *testing.T) {
+	f := newFixture(t, it.Options{})
+	noise := it.Noise(1, 2<<20)
+	f.pushText("whole:v1", "one")
+	f.Push("half:v1", it.Tar(it.File("first", "1")), it.Tar(it.File("second", noise)))
+	b.serve(f)
+	f.publish(f.volume("whole:v1"))
+	gate, v := f.holdBlobsAfter(1<<20), f.volume("half:v1")
+	f.waits(v, "layer 2 of 2")
+	f.stop()
+
+	b.serve(f)
+	f.serves(f.volume("whole:v1", "pullPolicy", "Never"), files{"version": "one"})
+	f.refuses(f.volume("half:v1", "pullPolicy", "Never"), codes.NotFound, "not in this node's cache")
+	gate.open()
+	f.serves(v, files{"first": "1", "second": noise})
+}
+
+func (b binary) showsTheDigest(t *testing.T) {
+	f := newFixture(t, it.Options{})
+	b.serve(f)
+	v := f.volume("site:v1", "refresh", "1ns")
+	shows := func(want string) {
+		t.Helper()
+		f.publish(v)
+		output, err := exec.Command(string(b), "status", "--kubelet-dir="+f.node.Dir, "-o", "json").CombinedOutput()
+		if !strings.Contains(string(output), want) {
+			t.Errorf("status lacks %q: %v: %s", want, err, output)
+		}
+	}
+	shows(f.pushText("site:v1", "one"))
+	shows(f.pushText("site:v1", "two"))
+
+	artifact := f.Manifest("site", it.Tar(it.File("a", "1")), it.Layer{MediaType: "text/plain", Data: []byte("no name")})
+	artifact.ArtifactType = "a/b"
+	f.PushManifest("site:v1", artifact)
+	shows("left out 1 of the artifact's layers")
+	f.Intercept(answer(403))
+	shows("403 Forbidden")
+}
+
+func (b binary) refusesBadPolicies(t *testing.T) {
+	f := newFixture(t, it.Options{})
+	for fields, want := range map[string]string{
+		`namespaces: [a]`:                                                 "repositories is missing",
+		`repositories: [a.test/*]`:                                        "namespaces is missing",
+		`repositories: [nginx]`:                                           "must start with the registry",
+		`repositories: [a.test]`:                                          "matches no repository",
+		`repositories: ["*"]`:                                             "matches no repository",
+		`repositories: [A.test/*]`:                                        "lower case",
+		`repositories: [a.test/b:1]`:                                      "without a tag",
+		`repositories: ["http://**"]`:                                     "plainHTTP",
+		`repositories: ["**"], namespaces: [a], ca: text`:                 "no PEM certificate",
+		`repositories: ["**"], namespaces: [a], caFile: /no/such/file`:    "caFile",
+		`repositories: ["**"], namespaces: [a], localHosts: [10.0.0.0/8]`: "host:port",
+	} {
+		output, err := b.serveCommand(f, "image: {allow: [{"+fields+"}]}").CombinedOutput()
+		if err == nil || !strings.Contains(string(output), want) {
+			t.Errorf("%s: got %v: %s", fields, err, output)
+		}
+	}
+}
+
+// keepsMemoryFlat pulls two layers of so many bytes and files, then ten times as much.
+func (b binary) keepsMemoryFlat(t *testing.T, bytes, count int, compress func(it.Layer) it.Layer) {
+	peakFor := func(scale int) (kib int) {
+		f := newFixture(t, it.Options{})
+		entries := []it.Entry{it.File("text", strings.Repeat("x", bytes*scale))}
+		for i := range count * scale {
+			entries = append(entries, it.File(fmt.Sprintf("tree/%d/%d", i/100, i), "1"))
+		}
+		f.Push("site:v1", it.Tar(it.File("noise", it.Noise(1, bytes*scale))), compress(it.Tar(entries...)))
+		pid := b.serve(f)
+		f.publish(f.volume("site:v1"))
+		text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		check(t, err)
+		_, line, _ := strings.Cut(string(text), "VmHWM:")
+		_, err = fmt.Sscan(line, &kib)
+		check(t, err)
+		return kib
+	}
+	small, large := peakFor(1), peakFor(10)
+	t.Logf("peak memory: %d KiB, and %d KiB for ten times the content", small, large)
+	// The margin is for garbage, of which the collector allows as much as is in use.
+	if large > small*3/2 {
+		t.Errorf("memory grew from %d KiB to %d KiB", small, large)
+	}
+}

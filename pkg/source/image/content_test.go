@@ -1,0 +1,193 @@
+package image_test
+
+import (
+	"archive/tar"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"google.golang.org/grpc/codes"
+	"oras.land/oras-go/v2"
+	"oras.land/oras-go/v2/content/file"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	"github.com/inline-csi/inline-csi/pkg/source/image"
+	it "github.com/inline-csi/inline-csi/pkg/source/image/internal/imagetest"
+)
+
+func TestConformance(t *testing.T) {
+	f := newFixture(t, it.Options{Password: it.FirstPassword})
+	f.pushText("site:v1", "one")
+	writable := f.writable("site:v1", "medium", "memory")
+	for name, v := range map[string]drivertest.Volume{"read-only": f.volume("site:v1"), "writable": writable} {
+		t.Run(name, func(t *testing.T) {
+			v := f.withLogin(v, it.FirstPassword)
+			drivertest.Conform(t, drivertest.Case{Kind: image.Kind(), Policy: f.policy("plainHTTP: true"), Volume: v, Check: func(dir string) error {
+				if text, err := os.ReadFile(filepath.Join(dir, "version")); string(text) != "one" {
+					return fmt.Errorf("got %q: %w", text, err)
+				}
+				return nil
+			}})
+		})
+	}
+}
+
+// systemLayers hold what distributions and builders put in images.
+func systemLayers() []it.Layer {
+	const netBindService = "\x01\x00\x00\x02\x00\x04\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
+	long := "usr/" + strings.Repeat("é", 110)
+	return []it.Layer{it.Tar(
+		it.Folder(".").Owned(5, 5, 0o700), it.Folder("./usr"), it.Folder("usr/lib"), it.File("usr/lib/libc.so", "libc"),
+		it.Symlink("lib", "usr/lib"), it.Folder("run"), it.Folder("var"), it.Symlink("var/run", "/run").Owned(7, 8, 0o777),
+		it.Folder("tmp").Owned(0, 0, 0o1777), it.Folder("home").Owned(1000, 2000, 0o2750).Xattr("user.note", "home"),
+		it.File("home/key", "key").Owned(1000, 1000, 0o400), it.Folder("sealed").Owned(0, 0, 0), it.File("sealed/a", "a"),
+		it.File("usr/sudo", "sudo").Owned(0, 0, 0o4755), it.HardLink("usr/sudoedit", "usr/sudo").Owned(0, 0, 0o4755),
+		it.File("usr/ping", "ping").Owned(3, 3, 0o755).Xattr("security.capability", netBindService),
+		it.Special(tar.TypeFifo, "run/pipe"), it.File(long, "long"), it.File("/absolute", "a"), it.File("empty", ""),
+		it.Folder("etc"), it.File("etc/gone", "1"), it.Folder("etc/tree"), it.File("etc/tree/a", "1"), it.File("etc/kept", "1"),
+		it.Folder("opaque"), it.File("opaque/old", "1"), it.Folder("opaque/sub"), it.File("opaque/sub/old", "1"),
+		it.Folder("to-file"), it.File("to-file/a", "1"), it.File("to-folder", "1"), it.Symlink("to-real", "usr"),
+	).Gzip(), it.Tar(
+		it.Folder("usr"), it.Folder("usr/lib"), it.File("lib/libm.so", it.Noise(1, 700<<10)), it.Folder("run"), it.File("var/run/pid", "1"),
+		it.Folder("etc").Owned(0, 4, 0o751), it.File("etc/.wh.gone", ""), it.File("etc/.wh.tree", ""),
+		it.Folder("opaque"), it.Folder("opaque/sub"), it.File("opaque/sub/new", "2"), it.File("opaque/.wh..wh..opq", ""), it.File("opaque/z", "2"),
+		it.File("to-file", "2"), it.Folder("to-folder"), it.File("to-folder/a", "2"), it.Folder("to-real"), it.File("to-real/a", "2"),
+	).Zstd(), it.Tar(
+		it.Folder("etc"), it.File("etc/gone", "back"), it.HardLink("libm", "lib/libm.so"), it.File("usr/sudo", "newer"), it.Folder("usr"),
+		it.File("../climber", "3"), it.Symlink("dangling", "/nowhere"), it.File("twice", "1"), it.File("twice", "2"),
+	), it.Tar().Gzip()}
+}
+
+func TestTreeIsContainerds(t *testing.T) {
+	drivertest.NeedRoot(t)
+	f := start(t)
+	layers := systemLayers()
+	f.Push("system:v1", layers...)
+	theirs := it.NewContainerd(t).Unpack(f.Host+"/system:v1", layers)
+	got, want := it.Describe(t, f.publish(f.volume("system:v1"))), it.Describe(t, theirs)
+	// The snapshotter's copies lose the times of folders.
+	folderTime := regexp.MustCompile(`( mode=4\d{4} \S+) mtime=\d+`)
+	for i := range min(len(got), len(want)) {
+		if folderTime.ReplaceAllString(got[i], "$1") != folderTime.ReplaceAllString(want[i], "$1") {
+			t.Errorf("the trees differ:\nours:       %s\ncontainerd: %s", got[i], want[i])
+		}
+	}
+	if len(got) != len(want) || len(got) == 0 {
+		t.Fatalf("we have %d names, and containerd has %d", len(got), len(want))
+	}
+}
+
+// As an ordinary user, this meets owners that its user namespace lacks.
+func TestSystemImage(t *testing.T) {
+	f := start(t)
+	f.Push("system:v1", systemLayers()...)
+	dir := f.publish(f.volume("system:v1"))
+	for _, name := range []string{"etc", "opaque", "opaque/sub", "usr/lib"} {
+		folder, err := os.Stat(filepath.Join(dir, name))
+		check(t, err)
+		equal(t, "the time of "+name, folder.ModTime().Unix(), it.Folder(name).ModTime.Unix())
+	}
+	got := it.Contents(t, dir)
+	for name, want := range (files{
+		"home/key": "key", "sealed/a": "a", "lib": "-> usr/lib", "run/pid": "1", "usr/sudo": "newer", "usr/sudoedit": "sudo",
+		"etc/gone": "back", "etc/tree": "", "opaque/old": "", "opaque/sub/old": "", "opaque/sub/new": "2", "usr/ping": "ping",
+	}) {
+		equal(t, name, got[name], want)
+	}
+}
+
+func TestTagsAndDigests(t *testing.T) {
+	f := start(t)
+	first := f.pushText("web/site:latest", "one")
+	f.pushText("web/site:latest", "two")
+	f.serves(f.volume("web/site"), files{"version": "two"})
+	f.serves(f.volume("web/site@"+first), files{"version": "one"})
+	f.serves(f.volume("web/site:latest@"+first), files{"version": "one"})
+	f.refuses(f.volume("web/site:v9"), codes.NotFound, "web/site:v9: not found")
+	f.refuses(f.volume("web/other@"+first), codes.NotFound, "not found")
+}
+
+func TestIndexes(t *testing.T) {
+	f := start(t)
+	entry := func(system, architecture, variant string) ocispec.Descriptor {
+		d := f.Push("site:part", it.Tar(it.File("version", system+"/"+architecture+variant)))
+		d.Platform = &ocispec.Platform{OS: system, Architecture: architecture, Variant: variant}
+		return d
+	}
+	others := []ocispec.Descriptor{
+		entry("unknown", "unknown", ""), entry("windows", runtime.GOARCH, ""), entry("linux", "mips", ""), entry("linux", runtime.GOARCH, "v99"),
+	}
+	all, want := append(slices.Clone(others), entry("linux", runtime.GOARCH, "")), files{"version": "linux/" + runtime.GOARCH}
+	index := f.PushIndex("site:oci", ocispec.MediaTypeImageIndex, all...)
+	f.serves(f.volume("site:oci"), want)
+	f.PushIndex("site:docker", "application/vnd.docker.distribution.manifest.list.v2+json", all...)
+	f.serves(f.volume("site:docker"), want)
+
+	index = f.PushIndex("site:nested", ocispec.MediaTypeImageIndex, index)
+	f.serves(f.volume("site:nested"), want)
+	for range 2 {
+		index = f.PushIndex("site:deep", ocispec.MediaTypeImageIndex, index)
+	}
+	f.refuses(f.volume("site:deep"), codes.InvalidArgument, "indexes are nested")
+	f.PushIndex("site:foreign", ocispec.MediaTypeImageIndex, others...)
+	f.refuses(f.volume("site:foreign"), codes.NotFound, "linux/mips")
+}
+
+func TestDockerManifest(t *testing.T) {
+	f := start(t)
+	manifest := f.Manifest("site", it.Tar(it.File("version", "one")).Gzip())
+	manifest.MediaType = "application/vnd.docker.distribution.manifest.v2+json"
+	manifest.Config.MediaType = "application/vnd.docker.container.image.v1+json"
+	manifest.Layers[0].MediaType = "application/vnd.docker.image.rootfs.diff.tar.gzip"
+	// Some builders give layers a title, which makes no artifact of an image.
+	manifest.Layers[0].Annotations = map[string]string{ocispec.AnnotationTitle: "layer.tar.gz"}
+	f.PushManifest("site:v1", manifest)
+	f.serves(f.volume("site:v1"), files{"version": "one"})
+}
+
+// Runtimes fail on these (containerd#11907).
+func TestArtifactAsOrasPushesIt(t *testing.T) {
+	f := start(t)
+	archive := string(it.Tar(it.File("inner", "1")).Gzip().Data)
+	want := files{"model.bin": it.Noise(1, 300<<10), "kept.tar.gz": archive, "empty": "", "conf/app.yaml": "a: 1", "docs/a": "1", "docs/b": "2"}
+	dir := t.TempDir()
+	for name, text := range want {
+		check(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o755))
+		check(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
+	}
+	store, err := file.New(dir)
+	check(t, err)
+	defer store.Close()
+	var layers []ocispec.Descriptor
+	for _, name := range []string{"model.bin", "kept.tar.gz", "empty", "conf/app.yaml", "docs"} {
+		layer, err := store.Add(t.Context(), name, "", "")
+		check(t, err)
+		layers = append(layers, layer)
+	}
+	manifest, err := oras.PackManifest(t.Context(), store, oras.PackManifestVersion1_1, "application/vnd.example.model", oras.PackManifestOptions{Layers: layers})
+	check(t, err)
+	check(t, store.Tag(t.Context(), manifest, "v1"))
+	_, err = oras.Copy(t.Context(), store, "v1", f.Repository("model"), "v1", oras.DefaultCopyOptions)
+	check(t, err)
+
+	want["conf"], want["docs"] = "/", "/"
+	f.serves(f.volume("model:v1"), want)
+}
+
+func TestPath(t *testing.T) {
+	f := start(t)
+	f.Push("site:v1", it.Tar(it.File("etc/ours", "1"), it.Symlink("absolute", "/etc"), it.Symlink("up", strings.Repeat("../", 30)+"etc"),
+		it.Symlink("node", t.TempDir())))
+	for _, path := range []string{"etc", "/etc/", "absolute", "up"} {
+		f.serves(f.volume("site:v1", "path", path), files{"ours": "1"})
+	}
+	f.refuses(f.volume("site:v1", "path", "node"), codes.InvalidArgument, "not a folder")
+	f.refuses(f.volume("site:v1", "path", "../.."), codes.InvalidArgument, "attribute path")
+	equal(t, "downloads", f.downloads(), 1)
+}

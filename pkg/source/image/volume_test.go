@@ -1,0 +1,160 @@
+package image_test
+
+import (
+	"errors"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	it "github.com/inline-csi/inline-csi/pkg/source/image/internal/imagetest"
+)
+
+func (f *fixture) writable(name string, attributes ...string) drivertest.Volume {
+	v := f.volume(name, attributes...)
+	v.ReadOnly = false
+	return v
+}
+
+// asUser runs a script in dir as user 1000, who could not walk there.
+func asUser(t *testing.T, dir, script string) error {
+	folder, err := os.Open(dir)
+	check(t, err)
+	defer folder.Close()
+	shell := exec.Command("sh", "-ec", "cd -P /proc/self/fd/3; "+script)
+	shell.Dir, shell.ExtraFiles = "/", []*os.File{folder}
+	shell.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 1000, Gid: 1000}}
+	return shell.Run()
+}
+
+func TestWritableLayer(t *testing.T) {
+	drivertest.NeedRoot(t)
+	f := start(t)
+	f.Push("site:v1", it.Tar(it.Folder("own").Owned(1000, 1000, 0o700), it.File("own/a", "1").Owned(1000, 1000, 0o600), it.File("roots", "1")))
+	original := files{"own": "/", "own/a": "1", "roots": "1"}
+	for _, medium := range []string{"disk", "memory"} {
+		dir := f.serves(f.writable("site:v1", "size", "16Mi", "medium", medium), original)
+		check(t, asUser(t, dir, "printf 2 >new; printf 2 >>own/a"))
+		if asUser(t, dir, "printf 2 >>roots") == nil {
+			t.Error("a user changed root's file")
+		}
+		holds(t, dir, files{"own": "/", "own/a": "12", "roots": "1", "new": "2"})
+		if err := os.WriteFile(filepath.Join(dir, "large"), make([]byte, 17<<20), 0o600); !errors.Is(err, syscall.ENOSPC) {
+			t.Errorf("writing past the size gave %v", err)
+		}
+	}
+	dir := f.serves(f.volume("site:v1"), original)
+	check(t, asUser(t, dir, "cat roots own/a"))
+	if err := os.WriteFile(filepath.Join(dir, "new"), nil, 0o600); !errors.Is(err, syscall.EROFS) {
+		t.Errorf("writing to a read-only volume gave %v", err)
+	}
+}
+
+// Other drivers make a new layer after a power loss (container-image-csi-driver#27).
+func TestWritesSurviveAReboot(t *testing.T) {
+	drivertest.NeedRoot(t)
+	f := start(t)
+	f.Push("site:latest", it.Tar(it.File("kept", "1"), it.File("removed", "1")))
+	v := f.writable("site", "size", "16Mi")
+	check(t, asUser(t, f.publish(v), "printf 2 >new; rm -f removed"))
+
+	f.stop()
+	f.node.Reboot()
+	f.pushText("site:latest", "moved on")
+	f.serve(f.policy("plainHTTP: true"))
+	f.serves(v, files{"kept": "1", "new": "2"})
+}
+
+// Each round is one of kubelet's republishes. A failure must not freeze the
+// content for good (kubernetes#121271).
+func TestRefresh(t *testing.T) {
+	t.Parallel()
+	f := start(t)
+	push := func(text string) { f.Push("site:v1", it.Tar(it.File("www/version", text), it.File("www/"+text, ""))) }
+	push("one")
+	v := f.volume("site:v1", "refresh", "1ns", "path", "www", "pullPolicy", "IfNotPresent")
+	// A running container keeps the mount that it started with.
+	container, err := os.OpenRoot(f.publish(v))
+	check(t, err)
+	defer container.Close()
+	sees := func(want string) {
+		t.Helper()
+		f.publish(v)
+		for _, name := range []string{"version", "..data/version"} {
+			text, err := container.ReadFile(name)
+			check(t, err)
+			equal(t, name, string(text), want)
+		}
+		_, err := container.Stat(want)
+		check(t, err)
+	}
+	sees("one")
+	equal(t, "downloads without a change", f.downloads(), 1)
+
+	reader, err := container.OpenRoot("..data")
+	check(t, err)
+	defer reader.Close()
+	push("two")
+	sees("two")
+	text, err := reader.ReadFile("version")
+	check(t, err)
+	equal(t, "the tree that a reader was in", string(text), "one")
+
+	push("three")
+	f.interceptBlobs(answer(http.StatusForbidden))
+	sees("two")
+	f.Intercept(answer(http.StatusServiceUnavailable))
+	f.serve(f.policy("plainHTTP: true"))
+	sees("two")
+	f.Intercept(nil)
+	sees("three")
+}
+
+func TestRefreshIsAtomic(t *testing.T) {
+	f := start(t)
+	push := func(text string) { f.Push("site:v1", it.Tar(it.File("a", text)), it.Tar(it.File("b", text))) }
+	push("0")
+	v := f.volume("site:v1", "refresh", "1ns")
+	data := filepath.Join(f.publish(v), "..data")
+	pair := func() (string, error) {
+		tree, err := os.OpenRoot(data)
+		if err != nil {
+			return "", err
+		}
+		defer tree.Close()
+		a, errA := tree.ReadFile("a")
+		b, errB := tree.ReadFile("b")
+		return string(a) + string(b), errors.Join(errA, errB)
+	}
+	for _, next := range []string{"1", "2"} {
+		before, err := pair()
+		check(t, err)
+		push(next)
+		wait := f.publishAll([]drivertest.Volume{v})
+		eventually(t, "the switch", func() bool {
+			for range 200 {
+				if seen, err := pair(); err != nil || seen != before {
+					equal(t, "the pair", seen, next+next)
+					check(t, err)
+					return true
+				}
+			}
+			return false
+		})
+		wait()
+	}
+}
+
+func TestWithoutRefreshARepublishAsksNobody(t *testing.T) {
+	f := start(t)
+	f.pushText("site:latest", "one")
+	v := f.volume("site")
+	f.publish(v)
+	requests := f.Count("", "")
+	f.pushText("site:latest", "two")
+	f.serves(v, files{"version": "one"})
+	equal(t, "requests", f.Count("", ""), requests)
+}

@@ -1,0 +1,95 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+const (
+	registryHost     = nodeIP + ":5000"
+	registryPassword = "first-marker-password"
+	registryLogins   = "puller:$2y$04$.xdV3DMN7HwItC7K9t2xo.k6GPtz2jsaZN12SBpf9Zop2tEVMxH92"
+)
+
+func TestImageExample(t *testing.T) {
+	n := useNode(t, refreshing)
+	site := startRegistry(n)
+	site.push("one", "v3", "stable")
+	n.kubectl("create", "secret", "docker-registry", "pull-secret", "--docker-server="+registryHost,
+		"--docker-username=puller", "--docker-password="+registryPassword)
+
+	// This registry sends the driver to the node's own, which its rule does not name.
+	detour := n.listen()
+	go func() {
+		_ = http.Serve(detour, http.RedirectHandler("http://"+registryHost+"/v2/", http.StatusTemporaryRedirect))
+	}()
+	d := n.install(
+		n.policy(n.example("policy.yaml", `repositories: ["registry.example.com/web/*"]`, fmt.Sprintf(
+			`repositories: ["%s/*"], plainHTTP: true, namespaces: ["*"]}`+"\n"+`  - {repositories: ["%s/web/*"], plainHTTP: true`, detour.Addr(), registryHost))),
+		`--set-json=extraEnv=[{"name": "INLINE_CSI_NODE_IPS", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIPs"}}}]`)
+
+	n.apply(n.example("image.yaml", "registry.example.com", registryHost, "refresh: 5m", "refresh: 1s"))
+	n.awaitReady("image")
+	n.must(equal("the pod's own file", n.sh("image", "echo mine >/work/new; cat /work/new /work/www/version"), "mine\none"))
+	n.must(equal("the read-only file", n.sh("image", "cat /site/version"), "one"))
+
+	for name, image := range map[string]string{"anonymous": registryHost + "/web/site:v3", "detour": detour.Addr().String() + "/site"} {
+		n.apply(pod{name: name, volumes: map[string]string{"site": fmt.Sprintf("readOnly: true, volumeAttributes: {image: %q}", image)}}.String())
+	}
+	digest := site.push("two", "stable")
+	n.awaitEvent("anonymous", "401 Unauthorized")
+	n.awaitEvent("detour", "node-local")
+	n.await(func() error { return equal("the refreshed file", n.sh("image", "cat /site/version"), "two") })
+	d.awaitStatus(func(s status) error { return contains(fmt.Sprint(s.Volumes), digest) })
+	if strings.Contains(d.logs()+n.events(""), registryPassword) {
+		t.Error("the password shows in the log or in an event")
+	}
+
+	d.uninstall()
+	n.must(equal("the files after the uninstall", n.sh("image", "cat /site/version /work/new"), "two\nmine"))
+	n.deletePod("image")
+}
+
+// siteRegistry is docker-registry on the node, with a password.
+type siteRegistry struct {
+	n   *node
+	dir string
+}
+
+func startRegistry(n *node) siteRegistry {
+	if _, err := exec.LookPath("docker-registry"); err != nil {
+		n.t.Skip("needs the program docker-registry")
+	}
+	dir, err := os.MkdirTemp(workDir, "registry")
+	n.must(err)
+	n.t.Cleanup(func() { n.must(os.RemoveAll(dir)) })
+	config := fmt.Sprintf(`{version: "0.1", storage: {inmemory: {}}, http: {addr: %q}, auth: {htpasswd: {realm: test, path: %q}}}`,
+		registryHost, dir+"/logins")
+	n.must(os.WriteFile(dir+"/logins", []byte(registryLogins), 0o600))
+	n.must(os.WriteFile(dir+"/config.yaml", []byte(config), 0o600))
+	n.start("docker-registry", "serve", dir+"/config.yaml")
+	n.await(func() error {
+		_, err := n.try("busybox", "wget", "-qO-", "http://"+registryHost+"/")
+		return err
+	})
+	return siteRegistry{n, dir}
+}
+
+// push has buildah make an image that holds www/version.
+func (r siteRegistry) push(version string, tags ...string) (digest string) {
+	r.n.t.Helper()
+	r.n.run(append([]string{"sh", "-ec", `cd "$0"; version=$1 login=$2 repository=$3; shift 3
+		mkdir -p www; echo "$version" >www/version
+		build() { buildah --root "$PWD/root" --runroot "$PWD/run" --storage-driver vfs "$@"; }
+		image=$(build from scratch); build copy "$image" www /www
+		for tag; do build commit -q --tls-verify=false --creds "$login" --digestfile digest "$image" "docker://$repository:$tag"; done`,
+		r.dir, version, "puller:" + registryPassword, registryHost + "/web/site"}, tags...)...)
+	return r.n.readFile(filepath.Join(r.dir, "digest"))
+}

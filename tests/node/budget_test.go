@@ -1,0 +1,83 @@
+package node
+
+import (
+	"fmt"
+	"os"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+)
+
+// race publishes one volume for each of many pods at once, and returns the winners.
+func race(t *testing.T, node *drivertest.Node, medium, size, refusal string) (published []drivertest.Volume) {
+	var mu sync.Mutex
+	var calls sync.WaitGroup
+	for i := range 16 {
+		calls.Go(func() {
+			v := scratchOf(fmt.Sprint("p", i), medium, size)
+			if _, err := node.Publish(t.Context(), v); err != nil {
+				wantError(t, err, codes.ResourceExhausted, refusal)
+				return
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			published = append(published, v)
+		})
+	}
+	calls.Wait()
+	return published
+}
+
+func TestNodeBudgetHoldsUnderConcurrencyAndAcrossRestarts(t *testing.T) {
+	onBothMedia(t, func(t *testing.T, medium string) {
+		node := drivertest.NewNode(t)
+		policy := "scratch: {" + medium + ": {nodeBudget: 20Mi}}"
+		stop := serve(node, policy)
+		published := race(t, node, medium, "4Mi", "budget of 20Mi")
+		if len(published) != 5 {
+			t.Fatalf("%d volumes of 4Mi fit in 20Mi", len(published))
+		}
+		stop()
+		serve(node, policy)
+		late := scratchOf("late", medium, "4Mi")
+		_, err := node.Publish(t.Context(), late)
+		wantError(t, err, codes.ResourceExhausted, "the 0 left")
+		must(t, node.Unpublish(t.Context(), published[0]))
+		publish(t, node, late)
+	})
+}
+
+func TestOnePodsVolumesAreCappedTogether(t *testing.T) {
+	for policy, fit := range map[string]int{"{maxSize: 8Mi}": 2, "{maxSize: 8Mi, podBudget: 12Mi}": 3} {
+		node := drivertest.NewNode(t)
+		serve(node, "scratch: {memory: "+policy+"}")
+		v := scratchOf("a", "memory", "4Mi")
+		for i := range fit {
+			v.Name = fmt.Sprint("v", i)
+			publish(t, node, v)
+		}
+		v.Name = "one-more"
+		_, err := node.Publish(t.Context(), v)
+		wantError(t, err, codes.PermissionDenied, "allows one pod")
+		publish(t, node, scratchOf("b", "memory", "8Mi"))
+	}
+}
+
+func TestDiskStaysAboveTheEvictionThreshold(t *testing.T) {
+	drivertest.NeedRoot(t)
+	node := drivertest.NewNode(t)
+	must(t, unix.Mount("tmpfs", node.Dir+"/plugins", "tmpfs", 0, "size=100M"))
+	must(t, os.WriteFile(node.Dir+"/plugins/other-data", make([]byte, 50<<20), 0o600))
+	proc.Serve(t, node.Dir, "").AwaitServing(t, node.Dir) // by default, 50% may be promised and 15% stays free
+	published := race(t, node, "disk", "8Mi", "must keep 15Mi")
+	var disk unix.Statfs_t
+	must(t, unix.Statfs(node.Dir+"/plugins", &disk))
+	if free := int64(disk.Bavail) * disk.Bsize; len(published) == 0 || free < 15<<20 {
+		t.Errorf("%d volumes leave %d bytes free", len(published), free)
+	}
+}

@@ -1,0 +1,144 @@
+// Package node tests what one node's driver does, from outside: through gRPC,
+// the commands, and the files and mounts that result.
+package node
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	"github.com/inline-csi/inline-csi/pkg/source/scratch"
+	"github.com/inline-csi/inline-csi/pkg/source/share"
+	"github.com/inline-csi/inline-csi/pkg/volume"
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+)
+
+func TestMain(m *testing.M) { drivertest.Main(m) }
+
+type attrs = map[string]string
+
+func serve(node *drivertest.Node, policy string) (stop func()) {
+	return node.Serve(policy, scratch.Kind(), share.Kind())
+}
+
+// startBinary starts the built driver. The free space of the test machine's
+// disk must not decide a test, hence the policy.
+func startBinary(t *testing.T, node *drivertest.Node, flags ...string) *proc.Process {
+	t.Helper()
+	p := proc.Serve(t, node.Dir, "scratch: {disk: {keepFree: 0}}", flags...)
+	p.AwaitServing(t, node.Dir)
+	return p
+}
+
+func scratchOf(pod, medium, size string) drivertest.Volume {
+	return drivertest.Volume{Pod: volume.Pod{Name: pod, UID: pod}, Attributes: attrs{"medium": medium, "size": size}}
+}
+
+func onBothMedia(t *testing.T, test func(t *testing.T, medium string)) {
+	t.Run("memory", func(t *testing.T) { test(t, "memory") })
+	t.Run("disk", func(t *testing.T) {
+		drivertest.NeedRoot(t)
+		test(t, "disk")
+	})
+}
+
+// funcKind is a source named "test" that is one function.
+type funcKind func(context.Context, volume.Request, volume.Workspace) (volume.Content, error)
+
+func (f funcKind) Prepare(ctx context.Context, r volume.Request, w volume.Workspace) (volume.Content, error) {
+	return f(ctx, r, w)
+}
+
+func (f funcKind) kind() volume.Kind {
+	return volume.Kind{Name: "test", Default: true, New: func(volume.Policy) (volume.Source, error) { return f, nil }}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func publish(t *testing.T, node *drivertest.Node, v drivertest.Volume) string {
+	t.Helper()
+	dir, err := node.Publish(t.Context(), v)
+	must(t, err)
+	return dir
+}
+
+func wantError(t *testing.T, err error, code codes.Code, words string) {
+	t.Helper()
+	if got := status.Convert(err); got.Code() != code || !strings.Contains(got.Message(), words) {
+		t.Errorf("got %v, want %v with %q", err, code, words)
+	}
+}
+
+func wantText(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("%q is missing from:\n%s", part, text)
+		}
+	}
+}
+
+func wantFile(t *testing.T, path, content string) {
+	t.Helper()
+	if got, err := os.ReadFile(path); err != nil || string(got) != content {
+		t.Errorf("%s has %q, %v; want %q", path, got, err, content)
+	}
+}
+
+func dial(t *testing.T, socket string) *grpc.ClientConn {
+	t.Helper()
+	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	must(t, err)
+	t.Cleanup(func() { conn.Close() })
+	return conn
+}
+
+func client(t *testing.T, node *drivertest.Node) csi.NodeClient {
+	return csi.NewNodeClient(dial(t, proc.StateDir(node.Dir, "csi.sock")))
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+func folderOf(node *drivertest.Node, v drivertest.Volume) string {
+	return proc.StateDir(node.Dir, "volumes", node.Request(v).GetVolumeId())
+}
+
+// mountsUnder counts the mounts inside a folder.
+func mountsUnder(t *testing.T, dir string) int {
+	t.Helper()
+	table, err := os.ReadFile("/proc/self/mountinfo")
+	must(t, err)
+	count := 0
+	for line := range strings.Lines(string(table)) {
+		if strings.HasPrefix(strings.Fields(line)[4], dir+"/") {
+			count++
+		}
+	}
+	return count
+}
+
+func wantNothingLeft(t *testing.T, node *drivertest.Node) {
+	t.Helper()
+	folders, _ := filepath.Glob(proc.StateDir(node.Dir, "volumes", "*"))
+	targets, _ := filepath.Glob(node.Dir + "/pods/*/volumes/*/*/mount")
+	if mounts := mountsUnder(t, node.Dir); mounts > 0 || len(folders)+len(targets) > 0 {
+		t.Errorf("left behind: %d mounts, %v, %v", mounts, folders, targets)
+	}
+}

@@ -1,0 +1,178 @@
+package node
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+)
+
+// deletePod does what kubelet does with a pod that it finds deleted at boot.
+func deletePod(t *testing.T, node *drivertest.Node, v drivertest.Volume) {
+	t.Helper()
+	_ = unix.Unmount(node.Request(v).GetTargetPath(), unix.MNT_DETACH) // it may not be mounted
+	must(t, os.RemoveAll(node.Dir+"/pods/"+v.Pod.UID))
+}
+
+func sweeping(t *testing.T, node *drivertest.Node) *proc.Process {
+	return startBinary(t, node, "--sweep-interval=20ms", "--http-endpoint=127.0.0.1:0")
+}
+
+// awaitSweep returns after a whole sweep that started after the call.
+func awaitSweep(t *testing.T, p *proc.Process) {
+	t.Helper()
+	sweeps := func() float64 {
+		m := scrape(t, p)
+		return m[`inline_csi_sweeps_total{result="ok"}`] + m[`inline_csi_sweeps_total{result="error"}`]
+	}
+	before := sweeps()
+	proc.Await(t, "two sweeps", func() bool { return sweeps() >= before+2 })
+}
+
+func TestSweeperReclaimsAtStartAndOnATimer(t *testing.T) {
+	onBothMedia(t, func(t *testing.T, medium string) {
+		node := drivertest.NewNode(t)
+		stop := serve(node, "")
+		early, late, live := scratchOf("early", medium, "2Mi"), scratchOf("late", medium, "2Mi"), scratchOf("live", medium, "2Mi")
+		for _, v := range []drivertest.Volume{early, late, live} {
+			publish(t, node, v)
+		}
+		stop()
+		node.Reboot()
+		deletePod(t, node, early)
+		first := startBinary(t, node, "--sweep-interval=1h")
+		proc.Await(t, "the sweep at start", func() bool { return !exists(folderOf(node, early)) })
+		first.Kill()
+
+		p := sweeping(t, node)
+		awaitSweep(t, p)
+		deletePod(t, node, late)
+		awaitSweep(t, p)
+		m := scrape(t, p)
+		if exists(folderOf(node, late)) || !exists(folderOf(node, live)) ||
+			m["inline_csi_reclaimed_volumes_total"] != 1 || m[`inline_csi_budget_used_bytes{budget="`+medium+`"}`] != 2<<20 {
+			t.Errorf("want only the live volume left, and its budget: %v", m)
+		}
+	})
+}
+
+func TestSweeperDeletesNothingWhenThePodsFolderIsWrong(t *testing.T) {
+	for name, spoil := range map[string]func(pods string) error{
+		"missing":       func(string) error { return nil },
+		"empty":         func(pods string) error { return os.Mkdir(pods, 0o750) },
+		"a file":        func(pods string) error { return os.WriteFile(pods, nil, 0o600) },
+		"another one's": func(pods string) error { return os.MkdirAll(pods+"/stranger/volumes", 0o750) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			node := drivertest.NewNode(t)
+			p, v := sweeping(t, node), scratchOf("a", "memory", "1Mi")
+			publish(t, node, v)
+			node.Reboot()
+			must(t, os.Rename(node.Dir+"/pods", node.Dir+"/pods.real"))
+			must(t, spoil(node.Dir+"/pods"))
+			awaitSweep(t, p)
+			if !exists(folderOf(node, v)) || scrape(t, p)[`inline_csi_sweeps_total{result="error"}`] == 0 {
+				t.Error("the volume was reclaimed, or nothing was reported")
+			}
+			if n := strings.Count(p.Log(), "the sweeper leaves"); n == 0 || n > 2 {
+				t.Errorf("the trouble was logged %d times", n)
+			}
+		})
+	}
+}
+
+func TestOneBadVolumeDoesNotStopTheSweep(t *testing.T) {
+	node := drivertest.NewNode(t)
+	p, v := sweeping(t, node), scratchOf("a", "memory", "1Mi")
+	publish(t, node, v)
+	for _, id := range []string{"a-sorts-first", "z-sorts-last"} {
+		draft := proc.StateDir(node.Dir, id)
+		must(t, os.MkdirAll(draft+"/record.json", 0o700))
+		must(t, os.WriteFile(draft+"/disk", []byte("data"), 0o600))
+		must(t, os.Rename(draft, proc.StateDir(node.Dir, "volumes", id)))
+		defer wantFile(t, proc.StateDir(node.Dir, "volumes", id, "disk"), "data")
+	}
+	deletePod(t, node, v)
+	awaitSweep(t, p)
+	if exists(folderOf(node, v)) {
+		t.Error("the orphan is still there")
+	}
+}
+
+func TestSweeperRemovesOnlyOurOldTornVolumeData(t *testing.T) {
+	node := drivertest.NewNode(t)
+	p := sweeping(t, node)
+	beforeBoot := time.Unix(1e9, 0)
+	files := map[string]string{}
+	for _, pod := range []string{"torn", "recent", "mounted", "whole", "foreign"} {
+		v := scratchOf(pod, "memory", "1Mi")
+		target := node.Request(v).GetTargetPath()
+		if pod == "foreign" {
+			must(t, os.MkdirAll(target, 0o750))
+		} else if publish(t, node, v); pod != "mounted" {
+			must(t, unix.Unmount(target, 0))
+		}
+		files[pod] = filepath.Dir(target) + "/vol_data.json"
+		if pod != "whole" {
+			must(t, os.WriteFile(files[pod], []byte(`{"driverNa`), 0o600))
+		}
+		if pod != "recent" {
+			must(t, os.Chtimes(files[pod], beforeBoot, beforeBoot))
+		}
+	}
+	awaitSweep(t, p)
+	for pod, file := range files {
+		if kept := exists(file) || exists(filepath.Dir(file)); kept == (pod == "torn") {
+			t.Errorf("%s: kept = %v", pod, kept)
+		}
+	}
+	if !exists(folderOf(node, scratchOf("torn", "", ""))) {
+		t.Error("the volume went before kubelet removed its pod")
+	}
+}
+
+func TestSweeperReservesTrimmedSpaceAgain(t *testing.T) {
+	drivertest.NeedRoot(t)
+	node := drivertest.NewNode(t)
+	p, v := sweeping(t, node), scratchOf("a", "disk", "64Mi")
+	publish(t, node, v)
+	file, err := os.OpenFile(folderOf(node, v)+"/disk", os.O_RDWR, 0)
+	must(t, err)
+	defer file.Close()
+	must(t, unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 40<<20, 16<<20))
+	awaitSweep(t, p)
+	var stat unix.Stat_t
+	if must(t, unix.Fstat(int(file.Fd()), &stat)); stat.Blocks*512 < stat.Size {
+		t.Errorf("%d of %d bytes are allocated", stat.Blocks*512, stat.Size)
+	}
+}
+
+func TestReplacedHostFolderIsReportedAndBoundAgain(t *testing.T) {
+	node, host := drivertest.NewNode(t), t.TempDir()+"/sockets"
+	must(t, os.Mkdir(host, 0o755))
+	p := proc.Serve(t, node.Dir, `share: {agent: {path: `+host+`, namespaces: ["*"]}}`, "--sweep-interval=20ms", "--http-endpoint=127.0.0.1:0")
+	p.AwaitServing(t, node.Dir)
+	dir := publish(t, node, drivertest.Volume{ReadOnly: true, Attributes: attrs{"share": "agent"}})
+	problem := func() string {
+		awaitSweep(t, p)
+		return proc.StatusOf(t, node.Dir).Volumes[0].Problem
+	}
+	if got := problem(); got != "" {
+		t.Errorf("problem = %q", got)
+	}
+	must(t, os.Remove(host))
+	wantText(t, problem(), "cannot be reached")
+	must(t, os.Mkdir(host, 0o755))
+	must(t, os.WriteFile(host+"/file", []byte("new"), 0o644))
+	wantText(t, problem(), "was replaced")
+	wantFile(t, dir+"/file", "new")
+	if mountsUnder(t, node.Dir) != 1 || os.WriteFile(dir+"/other", nil, 0o600) == nil {
+		t.Error("want one read-only mount")
+	}
+}

@@ -13,6 +13,8 @@ import (
 const (
 	// maxMessage is as much of a provider's error as is worth an event.
 	maxMessage = 1024
+	// maxSearched is larger, because the cause may follow a token of over 1 KiB.
+	maxSearched = 8 * maxMessage
 	// fragment is the shortest piece of a credential that is recognised on its
 	// own. Errors quote parts too: a token's start, one field of a key file.
 	fragment = 8
@@ -22,7 +24,7 @@ const (
 // without any of the request's credentials.
 func redact(message string, r volume.Request) string {
 	// The surplus shows whether the last bytes start a credential.
-	m := newMask(message[:min(len(message), maxMessage+fragment)])
+	m := newMask(message[:min(len(message), maxSearched+fragment)])
 	for _, token := range r.Tokens {
 		m.hideCredential(string(token.Value))
 	}
@@ -31,17 +33,18 @@ func redact(message string, r volume.Request) string {
 	}
 
 	var out strings.Builder
-	for i := range min(len(message), maxMessage) {
+	for i := range min(len(message), maxSearched) {
 		if !m.hidden[i] {
 			out.WriteByte(message[i])
 		} else if i == 0 || !m.hidden[i-1] {
 			out.WriteString("[redacted]")
 		}
 	}
-	if len(message) > maxMessage {
-		out.WriteString("...")
+	text := out.String()
+	if len(text) > maxMessage || len(message) > maxSearched {
+		text = text[:min(len(text), maxMessage)] + "..."
 	}
-	words := strings.FieldsFunc(strings.ToValidUTF8(out.String(), " "), func(c rune) bool {
+	words := strings.FieldsFunc(strings.ToValidUTF8(text, " "), func(c rune) bool {
 		return c == ' ' || !unicode.IsPrint(c)
 	})
 	return strings.Join(words, " ")

@@ -25,7 +25,9 @@ func TestRedact(t *testing.T) {
 		{"1234\n", "cannot use 1234.", "cannot use [redacted]."},
 		{"header.claims.signature", "expired: header.cl...", "expired: [redacted]..."},
 		{`{"id":"a","key":"MIIEvQIBADAN"}`, "cannot parse MIIEvQIBADAN as a key", "cannot parse [redacted] as a key"},
-		{"long-password", padding + "long-password and more", padding + "[redacted]..."},
+		{"long-password", padding + "long-password and more", padding + "[re..."},
+		{padding + padding, "token " + padding + padding + " has expired", "token [redacted] has expired"},
+		{"long-password " + padding, strings.Repeat("x", maxSearched-3) + "long-password", "[redacted]..."},
 		{"pin", padding + "xxü and more", padding + "xx ..."},
 		{"pin", "two\n\tlines \xff\u202e", "two lines"},
 	} {

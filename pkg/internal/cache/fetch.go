@@ -138,7 +138,17 @@ func (c *Cache) makeDurable(id string) {
 		return
 	}
 	defer file.Close()
-	if unix.Syncfs(int(file.Fd())) == nil && folder.WriteFile("durable", nil, 0o600) == nil {
-		_ = file.Sync() // without it, a power loss only costs another fetch
+	// Close does not wait for a flush, which can be long, but nothing may be
+	// written after it. The next process makes up for a missing mark.
+	err = unix.Syncfs(int(file.Fd()))
+	c.mu.Lock()
+	mark := err == nil && c.ctx.Err() == nil
+	if mark {
+		c.running.Add(1)
+		defer c.running.Done()
+	}
+	c.mu.Unlock()
+	if mark {
+		_ = folder.WriteFile("durable", nil, 0o600) // without it, a power loss only costs another fetch
 	}
 }

@@ -3,7 +3,11 @@ package sanity
 
 import (
 	"context"
+	"crypto/sha256"
+	"fmt"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"strings"
 	"testing"
@@ -29,14 +33,23 @@ type subject struct {
 	volume            drivertest.Volume
 }
 
-var subjects = []subject{
-	{name: "inline-csi", pkg: "cmd/inline-csi", volume: drivertest.Volume{Attributes: map[string]string{"medium": "memory", "size": "4Mi"}}},
+func subjects(t *testing.T) []subject {
+	web := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	t.Cleanup(web.Close)
+	return []subject{{
+		name: "inline-csi", pkg: "cmd/inline-csi",
+		volume: drivertest.Volume{Attributes: map[string]string{"medium": "memory", "size": "4Mi"}},
+	}, {
+		name: "example", pkg: "examples/download", policy: `{url: [{pattern: "**", namespaces: ["*"]}], scratch: {disk: {keepFree: 0}}}`,
+		volume: drivertest.Volume{ReadOnly: true, Attributes: map[string]string{"url": web.URL + "/empty", "sha256": fmt.Sprintf("%x", sha256.Sum256(nil))}},
+	}}
 }
 
 const leastPassed = 17
 
 // Ginkgo runs once in a process, so one test has all the subjects.
 func TestSanity(t *testing.T) {
+	subjects := subjects(t)
 	for _, s := range subjects {
 		node := drivertest.NewNode(t)
 		args := proc.ServeArgs(t, node.Dir, s.policy, "--driver-name="+proc.DriverName)

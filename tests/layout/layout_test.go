@@ -1,0 +1,85 @@
+// Package layout holds the architecture: which way imports point, and what
+// stays out of the binaries.
+package layout
+
+import (
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+)
+
+func goList(t *testing.T, args ...string) []string {
+	t.Helper()
+	cmd := exec.Command("go", append([]string{"list"}, args...)...)
+	cmd.Dir, cmd.Env, cmd.Stderr = proc.Root(), append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	out, err := cmd.Output()
+	if err != nil || len(out) == 0 {
+		t.Fatalf("go list %v: %v", args, err)
+	}
+	return strings.Split(strings.ReplaceAll(strings.TrimSpace(string(out)), proc.Module+"/", ""), "\n")
+}
+
+func under(pkg string, roots ...string) bool {
+	return slices.ContainsFunc(roots, func(root string) bool { return pkg == root || strings.HasPrefix(pkg, root+"/") })
+}
+
+// mayImport lists, for each part, the other parts that it may use.
+var mayImport = map[string][]string{
+	"cmd":            {"pkg/cli", "pkg/source"},
+	"examples":       {"pkg/cli", "pkg/volume"},
+	"pkg/cli":        {"pkg/driver", "pkg/internal", "pkg/volume"},
+	"pkg/drivertest": {"pkg/driver", "pkg/internal", "pkg/volume"},
+	"pkg/driver":     {"pkg/internal", "pkg/volume"},
+	"pkg/source":     {"pkg/volume", "pkg/internal/quantity"}, // which proves the public API enough for any source
+	"pkg/internal":   {"pkg/volume"},
+	"pkg/volume":     {"pkg/internal/quantity"},
+}
+
+func TestImportsPointOneWay(t *testing.T) {
+	for _, line := range goList(t, "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./cmd/...", "./pkg/...", "./examples/...") {
+		fields := strings.Fields(line)
+		pkg, known := fields[0], false
+		for part, allowed := range mayImport {
+			if !under(pkg, part) {
+				continue
+			}
+			known = true
+			if part == "pkg/source" { // one source may not use another
+				part = strings.Join(strings.Split(pkg, "/")[:3], "/")
+			}
+			for _, imported := range fields[1:] {
+				if under(imported, "cmd", "pkg", "examples", "tests") && !under(imported, append(allowed, part)...) {
+					t.Errorf("%s imports %s", pkg, imported)
+				}
+			}
+		}
+		if !known {
+			t.Errorf("%s belongs to no part", pkg)
+		}
+		// The stand-in is a client, and so is the secrets source.
+		if slices.Contains(fields, "google.golang.org/grpc/codes") && !under(pkg, "pkg/internal/csiserver", "pkg/internal/standin", "pkg/drivertest", "pkg/source/secrets") {
+			t.Errorf("%s knows gRPC codes", pkg)
+		}
+	}
+}
+
+func TestHeavyModulesStayOut(t *testing.T) {
+	heavy := []string{"testing", "k8s.io/kubernetes", "k8s.io/client-go", "k8s.io/api", "k8s.io/component-base", "sigs.k8s.io/controller-runtime"}
+	for pkg, forbidden := range map[string][]string{
+		"./cmd/inline-csi": heavy,
+		"./examples/download": append([]string{
+			"pkg/source", "oras.land", "github.com/opencontainers", "github.com/klauspost", "sigs.k8s.io/secrets-store-csi-driver", "golang.org/x/crypto",
+		}, heavy...),
+		"./pkg/volume": {"google.golang.org/grpc", "github.com/container-storage-interface"},
+	} {
+		for _, dependency := range goList(t, "-deps", pkg) {
+			if under(dependency, forbidden...) {
+				t.Errorf("%s links %s", pkg, dependency)
+			}
+		}
+	}
+}

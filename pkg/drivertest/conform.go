@@ -36,24 +36,30 @@ type Case struct {
 // subtest on a node of its own.
 func Conform(t *testing.T, c Case) {
 	t.Helper()
-	for _, check := range []struct {
-		name string
-		run  func(trial) error
-	}{
-		{"PublishesAndLeavesNothing", trial.lifeCycle},
-		{"ServesPodsConcurrently", trial.concurrentPods},
-		{"SurvivesRestartAndReboot", trial.restartAndReboot},
-		{"UnpublishesWithoutTheSource", trial.withoutSource},
-		{"RefusesBadAttributesClearly", trial.badAttributes},
-		{"KeepsCredentialsOutOfLogsAndState", trial.credentials},
-	} {
+	for _, check := range checks {
 		t.Run(check.name, func(t *testing.T) {
-			node := NewNode(t)
-			if err := check.run(trial{Case: c, ctx: t.Context(), node: node, stop: node.Serve(c.Policy, c.Kind)}); err != nil {
+			if err := check.run(newTrial(t, c)); err != nil {
 				t.Error(err)
 			}
 		})
 	}
+}
+
+var checks = []struct {
+	name string
+	run  func(trial) error
+}{
+	{"PublishesAndLeavesNothing", trial.lifeCycle},
+	{"ServesPodsConcurrently", trial.concurrentPods},
+	{"SurvivesRestartAndReboot", trial.restartAndReboot},
+	{"UnpublishesWithoutTheSource", trial.withoutSource},
+	{"RefusesBadAttributesClearly", trial.badAttributes},
+	{"KeepsCredentialsOutOfLogsAndState", trial.credentials},
+}
+
+func newTrial(t *testing.T, c Case) trial {
+	node := NewNode(t)
+	return trial{Case: c, ctx: t.Context(), node: node, stop: node.Serve(c.Policy, c.Kind)}
 }
 
 type trial struct {

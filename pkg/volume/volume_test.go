@@ -1,0 +1,71 @@
+package volume_test
+
+import (
+	"bytes"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/inline-csi/inline-csi/pkg/volume"
+)
+
+func TestPatternAgreesWithARegexp(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	word := func(letters string) string {
+		text := make([]byte, random.IntN(7))
+		for i := range text {
+			text[i] = letters[random.IntN(len(letters))]
+		}
+		return string(text)
+	}
+	matches := 0
+	for range 5000 {
+		pattern, name := word("a./**"), word("ab./")
+		expression := strings.NewReplacer("**", ".*", "*", "[^/]*", ".", `\.`).Replace(pattern)
+		want := regexp.MustCompile("^" + expression + "$").MatchString(name)
+		if got := volume.Pattern(pattern).Match(name); got != want {
+			t.Fatalf("%q matches %q: %v, want %v", pattern, name, got, want)
+		} else if got {
+			matches++
+		}
+	}
+	if matches < 100 {
+		t.Errorf("only %d cases matched", matches)
+	}
+}
+
+func TestRequestLogsNoSecret(t *testing.T) {
+	r := volume.Request{Secrets: map[string]volume.Secret{"k": "marker"}, Tokens: map[string]volume.Token{"a": {Value: "marker"}}}
+	var out bytes.Buffer
+	slog.New(slog.NewJSONHandler(&out, nil)).Info("", "request", r)
+	slog.New(slog.NewTextHandler(&out, nil)).Info("", "request", r)
+	if strings.Contains(out.String(), "marker") || strings.Count(out.String(), "redacted") != 4 {
+		t.Error(out.String())
+	}
+}
+
+func FuzzAttributes(f *testing.F) {
+	for _, seed := range []string{"", "1Gi", "1.5e3", "100m", "1e99", "Memory", "0755", "5m", "a/../..", "/a//b/", "true"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		check := func(what string, ok bool, err error) {
+			if err == nil && !ok || err != nil && !errors.Is(err, volume.ErrInvalid) {
+				t.Errorf("%s %q: a bad value was taken, or the error has no class: %v", what, text, err)
+			}
+		}
+		a := volume.Attributes{"size": text, "mode": text, "path": text, "refresh": text}
+		space, err := a.Space()
+		check("size", space.Bytes > 0 && space.Bytes <= 1<<50, err)
+		mode, err := a.Mode("mode", 0o777)
+		check("mode", mode > 0 && mode <= 0o777, err)
+		path, err := a.Path("path")
+		check("path", path == "" || filepath.IsLocal(path), err)
+		refresh, err := volume.Request{Attributes: a, ReadOnly: true}.Refresh()
+		check("refresh", refresh > 0, err)
+	})
+}

@@ -1,0 +1,61 @@
+VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo v0.0.0-dev.g$$(git rev-parse --short HEAD 2>/dev/null))
+BUILD = CGO_ENABLED=0 go build -trimpath -ldflags "-s -w -X github.com/inline-csi/inline-csi/pkg/cli.version=$(VERSION)"
+TESTFLAGS ?=
+# tests/onenode installs helm there.
+export PATH := $(PATH):$(or $(ONENODE_TOOLS),/var/tmp/onenode-tools)/bin
+
+.PHONY: build demo test e2e soak fuzz bench lint generate check-generated dist
+
+build:
+	$(BUILD) -o bin/inline-csi ./cmd/inline-csi
+
+demo:
+	go test -count=1 -v ./tests/demo
+
+# Without root, the tests run in a user namespace, and those that need more skip.
+test:
+	go test -count=1 -timeout 20m $(TESTFLAGS) ./...
+
+# A real kubelet. Needs root.
+e2e:
+	tests/e2e/run.sh
+
+# The cases that take minutes each, among them 1,000 rounds of kills. Needs root.
+soak:
+	go test -count=1 -timeout 60m -tags soak -run TestSoak -v ./pkg/... ./tests/crash
+	tests/e2e/run.sh -tags e2e,soak -run TestSoak
+
+FUZZTIME ?= 30s
+fuzz:
+	go test -run '^$$' -fuzz . -fuzztime $(FUZZTIME) ./pkg/volume
+	for p in csiserver policy record; do go test -run '^$$' -fuzz . -fuzztime $(FUZZTIME) ./pkg/internal/$$p || exit; done
+
+# Needs root, and a quiet machine. See docs/performance.md.
+bench: build
+	go build -o bin/bench ./tests/bench
+	unshare --mount bin/bench $(BENCH)
+
+lint:
+	golangci-lint run ./...
+	go vet -tags e2e,soak ./...
+
+generate:
+	deploy/generate.sh
+	go mod tidy
+
+check-generated:
+	deploy/generate.sh --check
+	go mod tidy -diff
+
+# IMAGE is where you push the image; the chart and the manifest will name it.
+IMAGE ?= localhost/inline-csi
+dist:
+	rm -rf dist && mkdir dist
+	for arch in amd64 arm64; do GOOS=linux GOARCH=$$arch $(BUILD) -o dist/inline-csi-$(VERSION)-linux-$$arch ./cmd/inline-csi || exit; done
+	cp -r deploy/chart dist/chart
+	sed -i 's|^  repository: .*|  repository: $(IMAGE)|' dist/chart/values.yaml
+	helm package dist/chart --destination dist --version $(VERSION:v%=%) --app-version $(VERSION)
+	rm -r dist/chart
+	helm template inline-csi dist/inline-csi-*.tgz --namespace kube-system --kube-version 1.30.0 >dist/install.yaml
+	tar -czf dist/examples.tar.gz examples/*.yaml LICENSE
+	cd dist && sha256sum * >SHA256SUMS

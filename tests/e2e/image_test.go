@@ -88,8 +88,8 @@ func (r siteRegistry) push(version string, tags ...string) (digest string) {
 	r.n.run(append([]string{"sh", "-ec", `cd "$0"; version=$1 login=$2 repository=$3; shift 3
 		mkdir -p www; echo "$version" >www/version
 		build() { buildah --root "$PWD/root" --runroot "$PWD/run" --storage-driver vfs "$@"; }
-		image=$(build from scratch); build copy "$image" www /www
-		for tag; do build commit -q --tls-verify=false --creds "$login" --digestfile digest "$image" "docker://$repository:$tag"; done`,
+		image=$(build from scratch); build copy "$image" www /www; build commit -q "$image" site
+		for tag; do build push -q --tls-verify=false --creds "$login" --digestfile digest site "docker://$repository:$tag"; done`,
 		r.dir, version, "puller:" + registryPassword, registryHost + "/web/site"}, tags...)...)
 	return r.n.readFile(filepath.Join(r.dir, "digest"))
 }

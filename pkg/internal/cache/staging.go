@@ -51,7 +51,7 @@ func (s *staging) Grow(bytes, files int64) error {
 	}
 	overfull := c.bytes > int64(c.limits.MaxSize)
 	checkDisk := s.reserved > s.checked
-	if checkDisk {
+	if checkDisk || bytes < 0 {
 		s.checked = s.reserved + diskCheckBytes
 	}
 	c.mu.Unlock()

@@ -69,8 +69,10 @@ func (s staticPod) check() error {
 
 func (s staticPod) install(_ context.Context, revision string) error {
 	arguments := append(s.arguments(StaticPod, revision), "--static-pod-dir=/manifests")
+	// Under its predecessor's name, kubelet would start the pod 15 s late.
+	name := s.name() + "-" + revision
 	pod := func(written string) []byte {
-		return fmt.Appendf(nil, podTemplate, quote(s.name()), quote(s.Image), quote(arguments), quote(s.Dir.Root), quote(s.StaticPodDir), quote(written))
+		return fmt.Appendf(nil, podTemplate, quote(name), quote(s.Image), quote(arguments), quote(s.Dir.Root), quote(s.StaticPodDir), quote(written))
 	}
 	current, _ := os.ReadFile(s.manifest()) // it may be missing
 	if found := writtenAnnotation.FindSubmatch(current); found != nil && bytes.Equal(current, pod(string(found[1]))) {

@@ -30,7 +30,9 @@ func TestManifestChangesOnlyWhenItMust(t *testing.T) {
 	}
 	must(pod.remove(t.Context()))
 	second := install("one")
-	install("two")
+	if upgraded := install("two"); !strings.Contains(upgraded, `name: "a.test-caretaker-two"`) {
+		t.Errorf("the pod is not named after its revision:\n%s", upgraded)
+	}
 	if rolledBack := install("one"); second == first || rolledBack == second {
 		t.Error("a new caretaker has the manifest of an earlier one, and so its UID and back-off")
 	}

@@ -17,6 +17,17 @@ func (n *node) caretakerFile() string {
 	return n.path("/etc/kubernetes/manifests/" + driverName + "-caretaker.yaml")
 }
 
+func TestUnitIsConfined(t *testing.T) {
+	n := useNode(t, refreshing)
+	pids := n.install().processes("caretaker")
+	n.must(equal("the number of caretakers", len(pids), 1))
+	process := n.readFile(n.path("/proc/" + pids[0] + "/status"))
+	// The capabilities are DAC_OVERRIDE, FOWNER and SYS_ADMIN.
+	for _, want := range []string{"CapBnd:\t000000000020000a", "NoNewPrivs:\t1", "Seccomp:\t2"} {
+		n.must(contains(process, want))
+	}
+}
+
 func TestCaretakerRemovedByHandThenSwitchedOff(t *testing.T) {
 	onProtectedNodes(t, func(n *node) {
 		d := n.install()

@@ -26,7 +26,7 @@ func TestKubeletRestartsStackNoMounts(t *testing.T) {
 	var pods []pod
 	for i := range 10 {
 		p := holder(fmt.Sprint("pod-", i))
-		p.volumes["spiffe"] = "readOnly: true, volumeAttributes: {share: spire-agent}"
+		p.volumes["spiffe"] = agentShare
 		pods = append(pods, p)
 	}
 	// Ten disk volumes also need more loop devices than most machines start with.

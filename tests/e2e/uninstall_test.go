@@ -71,10 +71,17 @@ const longerThanRetiring = 7 * time.Second
 // spiffe/helm-charts#440: an uninstall strands every consumer.
 func TestHelmUninstallThenKubeletRestart(t *testing.T) {
 	onProtectedNodes(t, func(n *node) {
-		d := n.install()
-		n.hold(holder("first"), holder("second"))
+		const submount = agentFolder + "/submount"
+		n.run("sh", "-ec", "mkdir -p $0; mount -t tmpfs tmpfs $0; echo kept >$0/file", submount)
+		d := n.install(examplePolicy)
+		first := holder("first")
+		first.volumes["spiffe"] = agentShare
+		n.hold(first, holder("second"))
+		n.refused("first", "rm /spiffe/submount/file", "Read-only file system")
 		d.uninstall()
 		n.letGo("first")
+		n.must(equal("the file in the share", n.run("sh", "-ec", "cat $0/file; umount $0", submount), "kept"))
+
 		n.control("restart-kubelet")
 		n.awaitDiskData("second")
 		n.letGo("second")
@@ -171,15 +178,34 @@ func TestUninstallWhileNodeIsDown(t *testing.T) {
 	onProtectedNodes(t, func(n *node) {
 		d := n.install()
 		n.hold(holder("holder"))
-		n.control("stop-kubelet")
-		n.control("reboot")
-		d.helm("uninstall", d.release)
-		d.kubectl("wait", "pod", d.selector(), "--for=jsonpath={.metadata.deletionTimestamp}", "--timeout=1m")
+		d.uninstallWhileNodeIsDown()
 		n.control("start-kubelet")
 		d.awaitRegistered()
 		n.must(equal("the server", d.status().Server.Role, "caretaker"))
 		n.deletePod("holder")
 	})
+}
+
+// Kubelet drops a driver from CSINode only if it sees that driver go.
+func TestUninstallWithNoVolumesWhileNodeIsDown(t *testing.T) {
+	n := useNode(t, systemd)
+	n.install().uninstallWhileNodeIsDown()
+	time.Sleep(longerThanRetiring)
+	n.control("start-kubelet")
+}
+
+func (d *installation) uninstallWhileNodeIsDown() {
+	d.n.t.Helper()
+	d.n.control("stop-kubelet")
+	d.n.control("reboot")
+	d.startUninstall()
+}
+
+// startUninstall returns once the driver's pod is marked for deletion.
+func (d *installation) startUninstall() {
+	d.n.t.Helper()
+	d.helm("uninstall", d.release)
+	d.kubectl("wait", "pod", d.selector(), "--for=jsonpath={.metadata.deletionTimestamp}", "--timeout=1m")
 }
 
 func (d *installation) awaitRegistered() {
@@ -271,8 +297,7 @@ func TestUnprotectedDriverServesThroughGracePeriod(t *testing.T) {
 	n.await(func() error { return contains(d.logs(), "unprotected") })
 	n.must(contains(d.metrics(), "\ninline_csi_protected 0"))
 	n.hold(holder("holder"))
-	d.helm("uninstall", d.release)
-	d.kubectl("wait", "pod", d.selector(), "--for=jsonpath={.metadata.deletionTimestamp}", "--timeout=1m")
+	d.startUninstall()
 	time.Sleep(2 * time.Second) // for SIGTERM to arrive
 	n.letGo("holder")
 	d.awaitNoDriverPod()

@@ -121,8 +121,11 @@ func TestExamples(t *testing.T) {
 	})
 }
 
-// agentFolder is the share "spire-agent" of the example policy.
-const agentFolder = "/run/spire/agent-sockets"
+// The share "spire-agent" of the example policy.
+const (
+	agentFolder = "/run/spire/agent-sockets"
+	agentShare  = "readOnly: true, volumeAttributes: {share: spire-agent}"
+)
 
 // startAgent greets each client of the share's socket, and keeps it connected until stop.
 func (n *node) startAgent(greeting string) (stop func()) {
@@ -154,7 +157,7 @@ func TestShareOutlivesDriverAndAgent(t *testing.T) {
 	d := n.install(examplePolicy, imageArg(n.nextImage()), "--set=sweepInterval=1s")
 	n.startPods(pod{
 		name: "client", image: n.buildImage("./testdata/client"),
-		volumes: map[string]string{"spiffe": "readOnly: true, volumeAttributes: {share: spire-agent}"},
+		volumes: map[string]string{"spiffe": agentShare},
 	})
 	hears := func(greeting string) {
 		t.Helper()
@@ -162,8 +165,10 @@ func TestShareOutlivesDriverAndAgent(t *testing.T) {
 	}
 	hears("first agent")
 
+	mounts := len(n.mounts(""))
 	d.kubectl("rollout", "restart", "daemonset/"+d.release)
 	d.awaitReady()
+	n.await(func() error { return equal("the number of the node's mounts", len(n.mounts("")), mounts) })
 	stop()
 	stop = n.startAgent("second agent")
 	hears("second agent")

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/inline-csi/inline-csi/pkg/internal/handover"
+	"github.com/inline-csi/inline-csi/pkg/internal/registration"
 )
 
 const (
@@ -13,6 +14,8 @@ const (
 	tick = 500 * time.Millisecond
 	// retireAfter lets a driver that only restarts come back first.
 	retireAfter = 5 * time.Second
+	// kubeletPatience is how long after its start a caretaker waits for kubelet.
+	kubeletPatience = 10 * time.Minute
 )
 
 // ending is why a process stops serving. The zero value is to give up the lock
@@ -57,7 +60,8 @@ func (d *Daemon) serve(ctx context.Context, lock *handover.Lock) (retired bool, 
 func (d *Daemon) watch(ctx context.Context, seat *handover.Seat, running *services) ending {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	neededAt, leave, lastTrouble := time.Now(), d.leaving.Done(), ""
+	began := time.Now()
+	neededAt, leave, lastTrouble := began, d.leaving.Done(), ""
 	for {
 		if ctx.Err() != nil {
 			return ending{}
@@ -83,6 +87,8 @@ func (d *Daemon) watch(ctx context.Context, seat *handover.Seat, running *servic
 			if leaving && !d.isDriver() {
 				return ending{} // its host is restarting it, or the node is going down
 			}
+		case !leaving && d.candidate.Self.Via != "" && !registration.Confirmed(d.Dir) && time.Since(began) < kubeletPatience:
+			neededAt = time.Now() // kubelet drops a driver from CSINode only if it sees it go
 		case leaving || time.Since(neededAt) >= retireAfter:
 			return ending{retire: true}
 		}

@@ -91,7 +91,7 @@ func describe(v inventory.Volume) Volume {
 		Created: rec.Created, Mounted: v.Mounted, Bytes: inventory.Count{Limit: rec.Plan.Space.Bytes},
 	}
 	problems := []string{v.Finding, rec.Problem}
-	if rec.RefreshError != "" {
+	if rec.RefreshError != "" && rec.RefreshError != rec.Problem {
 		problems = append(problems, "refresh failed: "+rec.RefreshError)
 	}
 	if v.Mounted {

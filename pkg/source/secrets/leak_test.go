@@ -21,7 +21,7 @@ func TestCredentialsReachNeitherErrorsNorLogs(t *testing.T) {
 	for name, answer := range map[string]testprovider.Answer{
 		"whole request": echoRequest,
 		"start of the token": func(_ context.Context, call testprovider.Call) (*v1alpha1.MountResponse, error) {
-			return nil, fmt.Errorf("cannot serve %.12s...", call.Tokens["vault"].Token)
+			return nil, fmt.Errorf("cannot serve %.12s (cut)", call.Tokens["vault"].Token)
 		},
 		"error code": func(_ context.Context, call testprovider.Call) (*v1alpha1.MountResponse, error) {
 			return &v1alpha1.MountResponse{Error: &v1alpha1.Error{Code: "cannot serve " + call.Secrets["password"]}}, nil

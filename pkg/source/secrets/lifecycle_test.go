@@ -112,6 +112,7 @@ func TestOptionalPodStartsWithoutAProvider(t *testing.T) {
 }
 
 func TestOptionalPodStartsDespiteASilentProvider(t *testing.T) {
+	t.Parallel() // Other slow tests run while this one waits.
 	f := setUp(t, nil)
 	f.stall()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)

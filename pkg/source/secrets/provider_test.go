@@ -79,6 +79,7 @@ func TestProviderFailuresKeepThePodFromStarting(t *testing.T) {
 }
 
 func TestUnavailableGetsThreeAttempts(t *testing.T) {
+	t.Parallel()
 	f := setUp(t, testprovider.Fail(codes.Unavailable, "starting"))
 	f.refused(dbVolume(), codes.Unavailable, "starting")
 	f.wantCalls(3)
@@ -120,6 +121,7 @@ func TestProviderThatWritesFilesItselfIsToldTheFlag(t *testing.T) {
 }
 
 func TestBadPathsAndModesAreRefused(t *testing.T) {
+	t.Parallel()
 	replies := map[string][]*v1alpha1.File{
 		"twice":           {{Path: "a", Mode: 0o644}, {Path: "a", Mode: 0o644, Contents: []byte("other")}},
 		"file and folder": {{Path: "a", Mode: 0o644}, {Path: "a/b", Mode: 0o644}},
@@ -161,6 +163,7 @@ func TestOversizedReplyIsRefusedAtTheStatedLimit(t *testing.T) {
 
 // A rotation needs room for the old and the new files, each in whole pages.
 func TestLargestRepliesFitThroughRotations(t *testing.T) {
+	t.Parallel()
 	f := setUp(t, nil)
 	for _, letter := range []string{"a", "b", "c", "d"} {
 		want := manyFiles(1023, letter)

@@ -46,6 +46,7 @@ func TestRotationChangesAddsAndRemovesFiles(t *testing.T) {
 }
 
 func TestReadersNeverSeeAMixOrAGap(t *testing.T) {
+	t.Parallel()
 	pair := func(n int) testprovider.Answer {
 		return testprovider.Files(files{"cert": fmt.Sprintf("%04d", n), "key": fmt.Sprintf("%04d", n)})
 	}
@@ -139,6 +140,7 @@ func TestRefreshSpacesOutRotation(t *testing.T) {
 // Kubelet takes an error from a republish as a reason to detach the volume
 // (kubernetes#121271), after which no rotation would reach the pod.
 func TestFailedRotationKeepsOldFilesAndRecovers(t *testing.T) {
+	t.Parallel()
 	for _, optional := range []string{"false", "true"} {
 		t.Run("optional "+optional, func(t *testing.T) {
 			f := setUp(t, testprovider.Files(first), "audience: vault")

@@ -23,14 +23,18 @@ const (
 type ending struct {
 	successor *handover.Peer
 	retire    bool
+	lockLost  bool
 }
 
 // serve is one term as the node's server.
 func (d *Daemon) serve(ctx context.Context, lock *handover.Lock) (retired bool, err error) {
 	seat := handover.NewSeat(lock, d.candidate.Self, d.answer)
-	for {
-		running, err := d.start(seat)
-		if err != nil {
+	for seat != nil {
+		var running *services
+		if running, err = d.start(seat); err != nil && !seat.Valid() {
+			seat, err = seat.Retake() // the state folder has just been deleted
+			continue
+		} else if err != nil {
 			seat.Close()
 			return false, err
 		}
@@ -39,8 +43,13 @@ func (d *Daemon) serve(ctx context.Context, lock *handover.Lock) (retired bool, 
 			return false, err // the lock stays held until the process is gone
 		}
 		switch {
+		case end.lockLost:
+			seat, err = seat.Retake()
+			continue
 		case end.successor != nil:
 			if !seat.HandTo(end.successor, d.candidate.Sockets) {
+				d.Log.Warn("the successor has not taken over; starting again")
+				seat, err = seat.Retake()
 				continue
 			}
 			d.Log.Info("handed over", "to", end.successor.Role, "version", end.successor.Version)
@@ -54,6 +63,7 @@ func (d *Daemon) serve(ctx context.Context, lock *handover.Lock) (retired bool, 
 		seat.Close()
 		return retired, err
 	}
+	return false, err
 }
 
 // watch keeps the sockets in place until it is time to stop serving.
@@ -68,7 +78,7 @@ func (d *Daemon) watch(ctx context.Context, seat *handover.Seat, running *servic
 		}
 		if !seat.Valid() {
 			d.Log.Warn("the lock file is gone; starting again")
-			return ending{}
+			return ending{lockLost: true}
 		}
 		if err := errors.Join(running.repairSockets(), seat.Listen()); err != nil && err.Error() != lastTrouble {
 			lastTrouble = err.Error()
@@ -78,6 +88,7 @@ func (d *Daemon) watch(ctx context.Context, seat *handover.Seat, running *servic
 
 		leaving := d.leaving.Err() != nil
 		if successor := seat.Successor(leaving); successor != nil {
+			d.Log.Info("handing over", "to", successor.Role, "version", successor.Version)
 			return ending{successor: successor}
 		}
 		switch {

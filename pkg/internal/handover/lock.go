@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/inline-csi/inline-csi/pkg/internal/control"
 	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
 )
 
@@ -44,6 +45,12 @@ func TryLock(dir kubeletdir.Dir) (*Lock, error) {
 		lock := &Lock{dir: dir, file: file}
 		err = unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 		if err == nil && lock.Valid() {
+			// A server whose lock file was deleted listens until it has stopped acting.
+			if conn, err := control.Dial(dir); err == nil {
+				conn.Close()
+				lock.Close()
+				return nil, nil
+			}
 			_ = os.Chmod(dir.State(), 0o700) // it may have been made for us; cached files can be setuid
 			return lock, nil
 		}

@@ -156,7 +156,7 @@ func (s *Seat) Successor(leaving bool) *Peer {
 }
 
 // HandTo passes on the lock; the caller must have stopped acting. If it returns
-// false, the peer never acted and never will, and the caller is still the server.
+// false, the peer never acted and never will, and the caller must [Seat.Retake].
 func (s *Seat) HandTo(peer *Peer, sockets Sockets) bool {
 	s.Share(sockets)
 	// Once the read side is shut, an answer has either arrived or cannot be sent.
@@ -167,6 +167,19 @@ func (s *Seat) HandTo(peer *Peer, sockets Sockets) bool {
 	defer time.AfterFunc(patience, giveUp).Stop()
 	_, taken := <-peer.taken
 	return taken
+}
+
+// Retake closes the seat, and returns a new one unless another process is quicker.
+// The lock that a stopped peer has yet to receive would outlive this process, and
+// keep all others out; so it is unlocked, not just closed.
+func (s *Seat) Retake() (*Seat, error) {
+	s.stopListening()
+	_ = unix.Flock(int(s.file.Fd()), unix.LOCK_UN) // fails only for a bad descriptor
+	lock, err := TryLock(s.dir)
+	if s.Close(); lock == nil {
+		return nil, err
+	}
+	return NewSeat(lock, s.self, s.answer), nil
 }
 
 // Dismiss tells a caretaker to go.

@@ -1,6 +1,7 @@
 package handover
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -38,8 +39,17 @@ type Candidate struct {
 // a read, and polls nothing.
 func (c *Candidate) Await(ctx context.Context) (*Lock, error) {
 	const leastPause, mostPause = 2 * time.Millisecond, 200 * time.Millisecond
+	var yieldingSince time.Time
 	for pause := leastPause; ctx.Err() == nil; pause = min(2*pause, mostPause) {
 		lock, err := TryLock(c.Dir)
+		// New sockets would lose the calls that queue on the old ones. So whoever
+		// has those goes first, and passes them on; unless it takes too long.
+		if lock != nil && !c.Sockets.CSI.IsIn(c.Dir.State()) && socket.IsHeld(c.Dir.Socket()) {
+			if yieldingSince = cmp.Or(yieldingSince, time.Now()); time.Since(yieldingSince) < patience {
+				lock.Close()
+				lock = nil
+			}
+		}
 		if lock != nil || err != nil {
 			return lock, err
 		}

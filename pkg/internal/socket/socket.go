@@ -62,6 +62,15 @@ func (s *Socket) IsIn(dir string) bool {
 	return s != nil && unix.Lstat(filepath.Join(dir, s.Name), &stat) == nil && stat.Ino == s.Inode && stat.Mode&unix.S_IFMT == unix.S_IFSOCK
 }
 
+// IsHeld reports whether some process has the stream socket at path open.
+func IsHeld(path string) bool {
+	conn, err := net.Dial("unix", path)
+	if err == nil {
+		conn.Close()
+	}
+	return err == nil || errors.Is(err, unix.EAGAIN) // its queue is full
+}
+
 // Listener returns a listener whose Close leaves the socket as it is.
 func (s *Socket) Listener() (net.Listener, error) {
 	fd, err := unix.FcntlInt(uintptr(s.FD), unix.F_DUPFD_CLOEXEC, 0)

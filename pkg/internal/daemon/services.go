@@ -109,6 +109,11 @@ func (s *services) repairSockets() error {
 		}
 		held.CSI.Close()
 		held.CSI = made
+		// If the whole folder was deleted, only a new handshake makes us ready again.
+		if !registration.Confirmed(s.Dir) {
+			held.Registration.Close()
+			held.Registration = nil
+		}
 	}
 	if err := accept(s.csi, held.CSI, &s.accepting.CSI); err != nil {
 		return err

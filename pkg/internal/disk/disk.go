@@ -114,8 +114,40 @@ func Mount(path string) (*mount.Detached, error) {
 		return nil, err
 	}
 	defer device.Close()
+	return mountDevice(device)
+}
+
+func mountDevice(device *os.File) (*mount.Detached, error) {
 	// The kernel would zero the inode tables by punching holes in the file.
 	return mount.New("ext4", "source="+device.Name(), "noinit_itable", "errors=remount-ro")
+}
+
+// Thaw undoes an fsfreeze, which would keep an unmounted file system, its loop
+// device and its space until the next boot. Nearly always there is none to undo.
+func Thaw(path string) {
+	file, err := os.Open(path)
+	if err != nil {
+		return
+	}
+	defer file.Close()
+	if unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB) == nil {
+		return // no loop device has it
+	}
+	device := findLoop(file)
+	if device == nil {
+		return
+	}
+	defer device.Close()
+	mounted, err := mountDevice(device)
+	if err != nil {
+		return
+	}
+	defer mounted.Close()
+	if top, err := os.Open(mounted.Path()); err == nil {
+		const fithaw = 0xc0045878
+		_ = unix.IoctlSetInt(int(top.Fd()), fithaw, 0) // it fails for one that is only busy
+		top.Close()
+	}
 }
 
 // Reserve allocates again what fstrim has punched out of the file.

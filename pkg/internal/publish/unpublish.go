@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 
+	"github.com/inline-csi/inline-csi/pkg/internal/disk"
 	"github.com/inline-csi/inline-csi/pkg/internal/inventory"
 	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
 	"github.com/inline-csi/inline-csi/pkg/internal/mount"
@@ -76,6 +77,7 @@ func unlessAbsent(path string, refusal error) error {
 
 // remove deletes a volume whose target is gone, and frees its claims.
 func (p *Publisher) remove(folder record.Folder) error {
+	disk.Thaw(folder.Disk())
 	if err := folder.Remove(); err != nil {
 		return err
 	}

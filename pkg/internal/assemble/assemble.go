@@ -76,7 +76,7 @@ func (a Assembler) Refresh(v Volume, target string) (changed bool, err error) {
 		return true, swapFiles(v.Files, target)
 	}
 	if datalink.ShowsTree(v.Folder.Live(), label(v.Plan)) {
-		return false, nil
+		return false, datalink.Tidy(v.Folder.Live(), datalink.TreeGrace) // a crash may have left stale links
 	}
 	tree, err := a.openEntry(v.Plan)
 	if err != nil {

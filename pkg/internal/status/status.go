@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/inline-csi/inline-csi/pkg/internal/control"
 	"github.com/inline-csi/inline-csi/pkg/internal/inventory"
 	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
@@ -61,17 +63,25 @@ func Gather(dir kubeletdir.Dir) (Report, error) {
 
 // Build reads the node, and adds what the serving process said.
 func Build(dir kubeletdir.Dir, said *control.Status) (Report, error) {
-	report := Report{Driver: dir.Driver, Protection: control.Protection{Reason: "no process is serving"}, Volumes: []Volume{}}
+	report := Report{Driver: dir.Driver, Protection: control.Protection{Reason: "no process is serving"}}
 	if said != nil {
 		report.Server = &Server{Role: said.Server.Role, Version: said.Server.Version, PID: said.Server.PID}
 		report.Registered, report.Protection, report.Budgets = registration.Confirmed(dir), said.Protection, said.Budgets
 	}
 	found, err := inventory.All(dir)
 	promised := map[volume.Medium]int64{}
-	for _, v := range found {
-		report.Volumes = append(report.Volumes, describe(v))
+	// Side by side, so that the waits for hung file systems do not add up.
+	var measuring errgroup.Group
+	measuring.SetLimit(32)
+	report.Volumes = make([]Volume, len(found))
+	for i, v := range found {
+		measuring.Go(func() error {
+			report.Volumes[i] = describe(v)
+			return nil
+		})
 		promised[v.Record.Plan.Space.Medium] += v.Record.Plan.Space.Bytes
 	}
+	_ = measuring.Wait() // none fails
 	if report.Budgets == nil { // only a driver has the policy, and so the limits
 		for _, medium := range []volume.Medium{volume.Disk, volume.Memory} {
 			report.Budgets = append(report.Budgets, control.Budget{Name: string(medium), UsedBytes: promised[medium]})

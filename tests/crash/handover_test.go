@@ -1,0 +1,256 @@
+package crash
+
+import (
+	"errors"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	api "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+)
+
+// aWhile is how long a test watches for something that must not happen. It is
+// two of the serving process's looks at its lock and its volumes.
+const aWhile = 1200 * time.Millisecond
+
+// servedNode has a driver, and a volume that keeps it there.
+func servedNode(t *testing.T) (*node, *vol) {
+	t.Parallel()
+	n := newNode(t)
+	n.start()
+	return n, n.running(memory, "resident")
+}
+
+func (n *node) signal(p *proc.Process, signal syscall.Signal) {
+	n.t.Helper()
+	must(n.t, p.Process.Signal(signal))
+}
+
+func (n *node) awaitExit(p *proc.Process, code int) {
+	n.t.Helper()
+	if proc.Await(n.t, "the process to exit", p.HasExited); p.ProcessState.ExitCode() != code {
+		n.t.Fatalf("the process ended with %v, want code %d", p.ProcessState, code)
+	}
+}
+
+func (n *node) expectNothingLeft() {
+	n.t.Helper()
+	must(n.t, sameSet("the driver's files", glob(n.Dir+"/plugins*/*"), nil))
+}
+
+// startSlowCall returns while a republish is inside the source.
+func (v *vol) startSlowCall(witness string) (finish func() error) {
+	gate, done := v.n.t.TempDir()+"/gate", make(chan error, 1)
+	v.Secrets["witness"], v.Secrets["gate"] = witness, gate
+	go func() { done <- v.call() }()
+	v.n.await(func() error { return unix.Access(witness, unix.F_OK) })
+	return func() error { return errors.Join(os.WriteFile(gate, nil, 0o600), <-done) }
+}
+
+func TestALaterDriverOutranksAnEarlier(t *testing.T) {
+	n, v := servedNode(t)
+	registration, later := n.registration(), n.spawnDriver()
+	later.AwaitServing(t, n.Dir)
+	n.standBy(n.driver)
+	n.standBy(n.spawnCaretaker())
+	must(t, v.publish())
+
+	later.Kill()
+	n.driver.AwaitServing(t, n.Dir)
+	if now := n.registration(); now != registration {
+		t.Errorf("the registration socket went from %s to %s", registration, now)
+	}
+	n.finish(v)
+}
+
+func TestAHandOverWaitsForRunningCalls(t *testing.T) {
+	n, _ := servedNode(t)
+	finish := n.running(files, "slow").startSlowCall(t.TempDir() + "/witness")
+	later := n.spawnDriver()
+	if time.Sleep(aWhile); hasJoined(later) {
+		t.Error("the later driver serves during the earlier one's call")
+	}
+	must(t, finish())
+	later.AwaitServing(t, n.Dir)
+}
+
+func TestABadPolicyNeverTakesOver(t *testing.T) {
+	n, v := servedNode(t)
+	n.setPolicy("scratch: {defaultSize: plenty}")
+	n.awaitExit(n.spawnDriver(), 1)
+	if log := n.driver.Log(); strings.Contains(log, "handed over") {
+		t.Errorf("the driver gave way: %s", log)
+	}
+	must(t, v.publish())
+}
+
+func TestSIGTERMWaitsForAnotherServer(t *testing.T) {
+	for name, spawn := range map[string]func(*node) *proc.Process{"driver": (*node).spawnDriver, "caretaker": (*node).spawnCaretaker} {
+		t.Run(name, func(t *testing.T) {
+			n, v := servedNode(t)
+			n.signal(n.driver, syscall.SIGTERM)
+			time.Sleep(aWhile)
+			late := n.running(memory, "late")
+			next := spawn(n)
+			n.awaitExit(n.driver, 0)
+			next.AwaitServing(t, n.Dir)
+			n.finish(v, late)
+		})
+	}
+}
+
+func TestSIGTERMWaitsForTheLastVolume(t *testing.T) {
+	n, v := servedNode(t)
+	n.signal(n.driver, syscall.SIGTERM)
+	time.Sleep(aWhile)
+	must(t, v.unpublish())
+	n.awaitExit(n.driver, 0)
+	n.expectNothingLeft()
+}
+
+func TestANewcomerLeavesTheSocketsToTheirHolder(t *testing.T) {
+	n, v := servedNode(t)
+	registration, caretaker := n.registration(), n.standBy(n.spawnCaretaker())
+	// The caretaker is slow to see the driver's death, and a new driver is quick.
+	n.signal(caretaker, syscall.SIGSTOP)
+	n.driver.Kill()
+	queued := make(chan error, 1)
+	go func() { queued <- v.publish() }()
+	newcomer := n.spawnDriver()
+	time.Sleep(aWhile)
+	n.signal(caretaker, syscall.SIGCONT)
+	newcomer.AwaitServing(t, n.Dir)
+	must(t, <-queued)
+	if now := n.registration(); now != registration {
+		t.Errorf("the registration socket went from %s to %s", registration, now)
+	}
+}
+
+func TestAStoppedHolderOfTheSocketsKeepsNoDriverOut(t *testing.T) {
+	n, v := servedNode(t)
+	n.signal(n.standBy(n.spawnCaretaker()), syscall.SIGSTOP)
+	n.driver.Kill()
+	n.spawnDriver().AwaitServing(t, n.Dir)
+	n.finish(v)
+}
+
+func TestASuccessorThatFailsInMidHandOver(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGKILL} {
+		t.Run(unix.SignalName(signal), func(t *testing.T) {
+			n, v := servedNode(t)
+			registration, caretaker := n.registration(), n.standBy(n.spawnCaretaker())
+			// The slow call holds the hand-over open, and meanwhile new calls queue.
+			finish := n.running(files, "slow").startSlowCall(t.TempDir() + "/witness")
+			successor := n.spawnDriver()
+			n.awaitLog(n.driver, "handing over")
+			n.signal(successor, signal)
+			must(t, finish())
+			must(t, v.publish())
+			n.driver.AwaitServing(t, n.Dir)
+
+			// The lock that was sent to the successor must keep nobody out.
+			n.await(func() error {
+				if strings.Count(caretaker.Log(), "standing by") < 2 {
+					return errors.New("the caretaker has not joined again")
+				}
+				return nil
+			})
+			n.driver.Kill()
+			caretaker.AwaitServing(t, n.Dir)
+			if signal == syscall.SIGSTOP {
+				n.signal(successor, syscall.SIGCONT)
+				successor.AwaitServing(t, n.Dir)
+			}
+			must(t, v.publish())
+			if now := n.registration(); now != registration {
+				t.Errorf("the registration socket went from %s to %s", registration, now)
+			}
+		})
+	}
+}
+
+func TestADeletedLockFileLetsNoSecondServerIn(t *testing.T) {
+	n, resident := servedNode(t)
+	v, witness := n.running(files, "slow"), t.TempDir()+"/witness"
+	finish := v.startSlowCall(witness)
+	must(t, os.Remove(n.state("lock")))
+	later := n.spawnDriver()
+	if time.Sleep(aWhile); strings.Contains(later.Log(), "msg=serving") {
+		t.Error("the later driver serves during the earlier one's call")
+	}
+	must(t, finish())
+	later.AwaitServing(t, n.Dir)
+	n.finish(v, resident)
+}
+
+func TestADeletedLockFileDoesNotEndADriverThatPodsNeed(t *testing.T) {
+	n, v := servedNode(t)
+	n.signal(n.driver, syscall.SIGTERM)
+	must(t, os.Remove(n.state("lock")))
+	n.await(func() error { return unix.Access(n.state("lock"), unix.F_OK) })
+	must(t, v.unpublish())
+	n.awaitExit(n.driver, 0)
+}
+
+// kubernetes#90752: a driver that has forgotten a volume must still let it go.
+func TestADeletedStateFolder(t *testing.T) {
+	for _, driver := range []string{"running", "restarted"} {
+		t.Run(driver, func(t *testing.T) {
+			n, resident := servedNode(t)
+			volumes := append(n.oneOfEach(), resident)
+			n.await(n.register)
+			if driver == "restarted" {
+				n.driver.Kill()
+			}
+			// The driver may be making its files again meanwhile.
+			gone := n.Dir + "/gone"
+			must(t, os.Rename(n.state(), gone))
+			n.await(func() error { return os.RemoveAll(gone) })
+			if driver == "restarted" {
+				n.start()
+			}
+			n.await(n.answers)
+			for _, v := range volumes {
+				if !v.cached() { // the cache went too
+					must(t, v.publish())
+				}
+			}
+			n.finish(append(volumes, volumes...)...)
+			n.finish(n.running(memory, "new"))
+
+			// Kubelet shakes hands with a new socket only, and readiness depends on that.
+			n.await(func() error {
+				if err := n.register(); err != nil || proc.StatusOf(t, n.Dir).Registered {
+					return err
+				}
+				return errors.New("the driver does not count as registered")
+			})
+		})
+	}
+}
+
+// register confirms the registration, as kubelet does once for each socket.
+func (n *node) register() error {
+	sockets, identity := glob(n.Dir+"/plugins_registry/*.sock"), n.registration()
+	if len(sockets) != 1 {
+		return errors.New("there is not just one registration socket")
+	} else if identity == n.registered {
+		return nil
+	}
+	conn, err := grpc.NewClient("unix://"+sockets[0], grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if _, err = api.NewRegistrationClient(conn).NotifyRegistrationStatus(n.t.Context(), &api.RegistrationStatus{PluginRegistered: true}); err == nil {
+		n.registered = identity
+	}
+	return err
+}

@@ -1,0 +1,250 @@
+// Package crash tests the driver as real processes that are killed, stopped and
+// replaced, on disks that are damaged, full or hung.
+package crash
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+)
+
+func TestMain(m *testing.M) { drivertest.Main(m) }
+
+// node is a kubelet's folder with a driver process, which may be dead.
+type node struct {
+	*drivertest.Node
+	t testing.TB
+	// host is the folder behind the share named "host".
+	host   string
+	args   []string
+	driver *proc.Process
+	// started has every process, the latest last.
+	started []*proc.Process
+	// registered is the socket that kubelet has confirmed.
+	registered string
+}
+
+// newNode starts no driver yet.
+func newNode(t testing.TB) *node {
+	t.Helper()
+	n := &node{Node: drivertest.NewNode(t), t: t, host: t.TempDir()}
+	must(t, os.Mkdir(n.host+"/dir", 0o755))
+	for _, name := range contentFiles(hostVersion) {
+		must(t, os.WriteFile(n.host+"/"+name, []byte(hostVersion), 0o644))
+	}
+	n.setPolicy("scratch: {disk: {keepFree: 0, nodeBudget: 100%}}")
+	t.Cleanup(func() {
+		if t.Failed() {
+			for _, p := range n.started[max(len(n.started)-4, 0):] {
+				log := p.Log()
+				t.Logf("the log of %s (pid %d) ends:\n%s", p.Args[1], p.Process.Pid, log[max(len(log)-2000, 0):])
+			}
+		}
+	})
+	return n
+}
+
+// setPolicy applies to drivers that start from now on.
+func (n *node) setPolicy(limits string) {
+	policy := fmt.Sprintf("%s\nfake: {}\nshare: {host: {path: %q, namespaces: ['*']}}\n", limits, n.host)
+	n.args = proc.ServeArgs(n.t, n.Dir, policy)
+}
+
+func (n *node) state(name ...string) string { return proc.StateDir(n.Dir, name...) }
+
+// stateInMemory gives the driver a disk of its own, which is quick to flush.
+func (n *node) stateInMemory(options string) {
+	must(n.t, os.Mkdir(n.state(), 0o700))
+	must(n.t, unix.Mount("tmpfs", n.state(), "tmpfs", 0, options))
+}
+
+// stateOnExt4 is like stateInMemory, with a node's usual file system.
+func (n *node) stateOnExt4(size string) {
+	drivertest.NeedRoot(n.t)
+	n.stateInMemory("")
+	image := n.state("image")
+	for _, command := range [][]string{{"/sbin/mkfs.ext4", "-q", "-b", "4096", "-m", "0", image, size}, {"mount", "-o", "loop", image, n.state()}} {
+		if out, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
+			n.t.Fatalf("%s: %v: %s", command, err, out)
+		}
+	}
+}
+
+// unlogged keeps a failed test from printing the logs of a thousand processes.
+type unlogged struct{ testing.TB }
+
+func (unlogged) Failed() bool { return false }
+
+func (n *node) spawn(args ...string) *proc.Process {
+	p := proc.Start(unlogged{n.t}, proc.Build(n.t, "tests/crash/testdriver"), args...)
+	n.started = append(n.started, p)
+	return p
+}
+
+func (n *node) spawnDriver() *proc.Process { return n.spawn(n.args...) }
+
+// spawnCaretaker starts one by hand, so that it writes nothing to the host.
+func (n *node) spawnCaretaker() *proc.Process { return n.spawn("caretaker", "--kubelet-dir="+n.Dir) }
+
+// start returns once a new driver answers calls.
+func (n *node) start() {
+	n.t.Helper()
+	n.driver = n.spawnDriver()
+	n.await(func() error {
+		if n.driver.HasExited() {
+			n.t.Fatalf("the driver does not start: %v", n.driver.ProcessState)
+		}
+		if !strings.Contains(n.driver.Log(), "msg=serving") {
+			return errors.New("the driver does not serve")
+		}
+		return n.answers()
+	})
+}
+
+func (n *node) answers() error {
+	if _, err := n.Stats(n.t.Context(), drivertest.Volume{Name: "unknown"}); status.Code(err) != codes.NotFound {
+		return fmt.Errorf("nobody answers: %w", err)
+	}
+	return nil
+}
+
+func (n *node) restart() {
+	n.t.Helper()
+	n.driver.Kill()
+	n.start()
+}
+
+func (n *node) reboot() {
+	n.t.Helper()
+	n.driver.Kill()
+	n.Reboot()
+	n.start()
+}
+
+// standBy returns a process once it holds the sockets.
+func (n *node) standBy(p *proc.Process) *proc.Process {
+	n.t.Helper()
+	n.awaitLog(p, "standing by")
+	return p
+}
+
+func (n *node) awaitLog(p *proc.Process, text string) {
+	n.t.Helper()
+	proc.Await(n.t, "the log to say "+text, func() bool { return strings.Contains(p.Log(), text) })
+}
+
+// await polls until a check passes, and fails with its last error.
+func (n *node) await(check func() error) {
+	n.t.Helper()
+	deadline := time.Now().Add(proc.Patience)
+	for pause := time.Millisecond; ; pause = min(pause+time.Millisecond, 50*time.Millisecond) {
+		err := check()
+		if err == nil {
+			return
+		} else if time.Now().After(deadline) {
+			n.t.Fatal(err)
+		}
+		time.Sleep(pause)
+	}
+}
+
+// mounts lists the mount points in kubelet's folder, but for the driver's disk.
+func (n *node) mounts() (points []string) {
+	table, err := os.ReadFile("/proc/self/mountinfo")
+	must(n.t, err)
+	for line := range strings.Lines(string(table)) {
+		if point := strings.Fields(line)[4]; strings.HasPrefix(point, n.Dir+"/") && point != n.state() {
+			points = append(points, point)
+		}
+	}
+	return points
+}
+
+// loops lists the loop devices of the node's volumes.
+func (n *node) loops() (devices []string) {
+	for _, path := range glob("/sys/block/loop*/loop/backing_file") {
+		if file, _ := os.ReadFile(path); strings.HasPrefix(string(file), n.state("volumes")) { // it may just have cleared
+			devices = append(devices, strings.Split(path, "/")[3])
+		}
+	}
+	return devices
+}
+
+// expectOnly fails unless the node has the mounts, folders, loop devices and
+// cache references of just these published volumes.
+func (n *node) expectOnly(live ...*vol) {
+	n.t.Helper()
+	var targets, folders []string
+	disks, references := 0, 0
+	for _, v := range live {
+		targets, folders = append(targets, v.target()), append(folders, v.folder())
+		if v.onDisk() {
+			disks++
+		}
+		if v.cached() {
+			references++
+		}
+	}
+	must(n.t, sameSet("mounts", n.mounts(), targets))
+	must(n.t, sameSet("folders", glob(n.state("volumes", "*")), folders))
+	for _, path := range glob(n.state("cache", "entries", "*", "entry.json")) {
+		if info, err := os.Stat(path); err == nil {
+			references -= int(info.Sys().(*syscall.Stat_t).Nlink) - 1
+		}
+	}
+	if references != 0 {
+		n.t.Fatalf("the cache has %d references too many", -references)
+	}
+	// The kernel clears a loop device, and the cache its leftovers, in the background.
+	n.await(func() error {
+		if loops := n.loops(); len(loops) != disks {
+			return fmt.Errorf("loop devices %v for %d disk volumes", loops, disks)
+		}
+		return sameSet("unfinished cache entries", glob(n.state("cache", "staging", "*")), nil)
+	})
+}
+
+func sameSet(what string, got, want []string) error {
+	if got, want = slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(want)); !slices.Equal(got, want) {
+		return fmt.Errorf("%s are %q, want %q", what, got, want)
+	}
+	return nil
+}
+
+func glob(pattern string) []string {
+	paths, _ := filepath.Glob(pattern) // fails only for a bad pattern
+	return paths
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func expectCode(t testing.TB, err error, want codes.Code) {
+	t.Helper()
+	if status.Code(err) != want {
+		t.Fatalf("got %v, want code %v", err, want)
+	}
+}
+
+func isRealRoot() bool {
+	uidMap, _ := os.ReadFile("/proc/self/uid_map") // without it, assume the least
+	return slices.Equal(strings.Fields(string(uidMap)), []string{"0", "0", "4294967295"})
+}

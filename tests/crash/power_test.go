@@ -1,0 +1,95 @@
+package crash
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"sync/atomic"
+	"testing"
+
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+)
+
+func TestPowerLossKeepsWhatWasSynced(t *testing.T) {
+	t.Parallel()
+	forEachKind(t, []kind{disk, diskOverlay}, func(t *testing.T, k kind) {
+		n := newNode(t)
+		n.stateOnExt4("64M")
+		n.start()
+		v := n.running(k, "pod")
+		must(t, errors.Join(writeSynced(v.target(), "written", []byte(v.written)), os.Mkdir(v.target()+"/log", 0o755)))
+		var synced atomic.Int64
+		for range 5 {
+			ctx, powerOff := context.WithCancel(t.Context())
+			ended := make(chan error, 1)
+			go func() { ended <- keepWriting(ctx, v.target()+"/log", &synced) }()
+			goal := synced.Load() + 20
+			proc.Await(t, "the pod to write", func() bool { return synced.Load() >= goal || len(ended) > 0 })
+
+			// With the node's disk frozen, the copy is of one instant.
+			promised := synced.Load()
+			thaw := freeze(t, n.state())
+			image, err := os.ReadFile(v.folder("disk"))
+			thaw()
+			powerOff()
+			must(t, errors.Join(err, <-ended))
+			const incompatibleFeatures, needsRecovery = 1024 + 0x60, 0x4
+			if image[incompatibleFeatures]&needsRecovery == 0 {
+				t.Fatal("the copy is of a cleanly unmounted file system")
+			}
+
+			n.driver.Kill()
+			n.Reboot()
+			must(t, errors.Join(os.Remove(v.folder("disk")), os.WriteFile(v.folder("disk"), image, 0o600)))
+			n.start()
+			must(t, v.call())
+			var last int64
+			text, err := os.ReadFile(v.target() + "/log/last")
+			must(t, err)
+			if _, err := fmt.Sscan(string(text), &last); err != nil || last < promised || !bytes.Equal(text, logEntry(last)) {
+				t.Fatalf("entry %d was synced, and the volume has %.40q", promised, text)
+			}
+		}
+		must(t, errors.Join(os.RemoveAll(v.target()+"/log"), v.check()))
+
+		n.driver.Kill()
+		n.Reboot()
+		n.await(func() error { return sameSet("loop devices", n.loops(), nil) })
+		if out, err := exec.Command("/sbin/e2fsck", "-fn", v.folder("disk")).CombinedOutput(); err != nil {
+			t.Errorf("e2fsck: %v: %s", err, out)
+		}
+		n.start()
+		n.finish(v)
+	})
+}
+
+func logEntry(number int64) []byte { return bytes.Repeat(fmt.Appendln(nil, number), 2000) }
+
+// keepWriting replaces one file durably, and churns others without a care.
+func keepWriting(ctx context.Context, dir string, synced *atomic.Int64) error {
+	for ctx.Err() == nil {
+		number := synced.Load() + 1
+		if err := errors.Join(writeSynced(dir, "last", logEntry(number)), os.WriteFile(fmt.Sprint(dir, "/", number%30), logEntry(number), 0o644)); err != nil {
+			return err
+		}
+		synced.Store(number)
+	}
+	return nil
+}
+
+func writeSynced(dir, name string, data []byte) error {
+	folder, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	draft, err := os.Create(dir + "/draft")
+	if err != nil {
+		return err
+	}
+	_, err = draft.Write(data)
+	return errors.Join(err, draft.Sync(), draft.Close(), os.Rename(draft.Name(), dir+"/"+name), folder.Sync())
+}

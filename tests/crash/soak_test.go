@@ -1,0 +1,13 @@
+//go:build soak
+
+package crash
+
+import "testing"
+
+func TestSoakStormOfKills(t *testing.T) { storms(t, 10) }
+
+func TestSoakHandOverInRandomOrder(t *testing.T) {
+	for seed := range uint64(5) {
+		handOverInRandomOrder(t, 100+seed, 200)
+	}
+}

@@ -1,0 +1,181 @@
+package crash
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+)
+
+// hold keeps a volume busy, as a process in a container does.
+func (v *vol) hold() *os.File {
+	v.n.t.Helper()
+	folder, err := os.Open(v.target())
+	must(v.n.t, err)
+	v.n.t.Cleanup(func() { folder.Close() })
+	return folder
+}
+
+func heldPath(folder *os.File) string { return fmt.Sprint("/proc/self/fd/", folder.Fd()) }
+
+// The ioctls FIFREEZE and FITHAW.
+const freezeRequest, thawRequest = 0xc0045877, 0xc0045878
+
+// freeze makes every write to a file system hang.
+func freeze(t testing.TB, path string) (thaw func()) {
+	t.Helper()
+	folder, err := os.Open(path)
+	must(t, err)
+	must(t, unix.IoctlSetInt(int(folder.Fd()), freezeRequest, 0))
+	thaw = func() {
+		_ = unix.IoctlSetInt(int(folder.Fd()), thawRequest, 0) // it may be thawed already
+		folder.Close()
+	}
+	t.Cleanup(thaw)
+	return thaw
+}
+
+// hang mounts a FUSE file system whose server never answers.
+func hang(t testing.TB, path string) {
+	t.Helper()
+	drivertest.NeedRoot(t)
+	server, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		t.Skipf("needs /dev/fuse: %v", err)
+	}
+	t.Cleanup(func() {
+		unix.Close(server)
+		_ = unix.Unmount(path, unix.MNT_DETACH) // the driver may have done so
+	})
+	must(t, unix.Mount("hung", path, "fuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0", server)))
+}
+
+// expectService fails unless other volumes, and status, work as ever.
+func (n *node) expectService(stuck int) {
+	n.t.Helper()
+	others := n.oneOfEach()
+	if status := proc.StatusOf(n.t, n.Dir); status.Server == nil || len(status.Volumes) != len(others)+stuck {
+		n.t.Fatalf("status shows %+v", status)
+	}
+	for _, v := range others {
+		must(n.t, v.unpublish())
+	}
+}
+
+func TestABusyMountHoldsNoPod(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.stateInMemory("")
+	n.start()
+	volumes := n.oneOfEach()
+	var held []*os.File
+	for _, v := range volumes {
+		held = append(held, v.hold())
+		must(t, v.unpublish())
+	}
+	n.expectService(0)
+	for _, folder := range held {
+		folder.Close()
+	}
+	n.expectOnly()
+}
+
+func TestAHungMountDelaysNothingElse(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.stateInMemory("")
+	n.start()
+	// Looked at one after the other, these would outlast the test's patience.
+	var hung []*vol
+	for i := range 40 {
+		hung = append(hung, n.running(memory, fmt.Sprint("hung-", i)))
+		hang(t, hung[i].target())
+	}
+	stats := make(chan error, 1)
+	go func() {
+		_, err := n.Stats(t.Context(), hung[0].Volume)
+		stats <- err
+	}()
+	status := n.spawn("status", "--kubelet-dir", n.Dir)
+	proc.Await(t, "status to end", status.HasExited)
+	if got := strings.Count(status.Log(), "does not answer"); got != len(hung) {
+		t.Errorf("status names %d hung volumes of %d:\n%s", got, len(hung), status.Log())
+	}
+	if err := <-stats; err == nil || !strings.Contains(err.Error(), "does not answer") {
+		t.Errorf("stats of a hung volume: %v", err)
+	}
+	n.expectService(len(hung))
+
+	// A call that was left behind does not hold up the next driver either.
+	n.spawnDriver().AwaitServing(t, n.Dir)
+	must(t, hung[0].call())
+	n.finish(hung...)
+}
+
+func TestAShareOfAHungFolderDelaysNothingElse(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.stateInMemory("")
+	hang(t, n.host)
+	n.start()
+	v := n.volume(share, "hung")
+	must(t, v.call())
+	n.restart() // whose sweep looks at the folder
+	neighbour := n.running(memory, "neighbour")
+	must(t, v.call())
+	if status := proc.StatusOf(t, n.Dir); len(status.Volumes) != 2 || !strings.Contains(status.Volumes[0].Problem, "cannot be reached") {
+		t.Errorf("status shows %+v", status.Volumes)
+	}
+	n.finish(v, neighbour)
+}
+
+// A backup hook that dies between fsfreeze -f and -u leaves a volume like this.
+func TestAFrozenVolumeDelaysNothingElseAndLeaksNothing(t *testing.T) {
+	t.Parallel()
+	drivertest.NeedRoot(t)
+	n := newNode(t)
+	n.stateInMemory("")
+	n.start()
+	v := n.running(disk, "frozen")
+	folder := v.hold()
+	thaw := freeze(t, v.target())
+	written := make(chan error, 1)
+	go func() { written <- os.WriteFile(heldPath(folder)+"/more", nil, 0o600) }()
+	n.restart()
+	n.expectService(1)
+	must(t, v.publish())
+	must(t, v.unpublish())
+	// Frozen and unmounted, it would keep its device and its space until a reboot.
+	proc.Await(t, "the volume to thaw", func() bool { return len(written) == 1 })
+	thaw()
+	folder.Close()
+	n.expectOnly()
+}
+
+func TestAVolumeThatIsStillHeldGetsItsLoopDeviceBack(t *testing.T) {
+	t.Parallel()
+	forEachKind(t, []kind{disk, diskOverlay}, func(t *testing.T, k kind) {
+		n := newNode(t)
+		n.stateInMemory("")
+		n.start()
+		v := n.running(k, "pod")
+		container, before := v.hold(), n.loops()
+		must(t, unix.Unmount(v.target(), unix.MNT_DETACH))
+		n.restart()
+		must(t, v.publish())
+		if after := n.loops(); len(after) != 1 || !slices.Equal(before, after) {
+			t.Fatalf("the loop devices were %v, and are %v", before, after)
+		}
+		v.written = "through the old mount"
+		must(t, errors.Join(os.WriteFile(heldPath(container)+"/written", []byte(v.written), 0o644), v.check()))
+		container.Close()
+		n.finish(v)
+	})
+}

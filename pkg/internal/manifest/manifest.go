@@ -27,6 +27,7 @@ type Manifest struct {
 	Warnings []string
 
 	driver  string
+	others  []string // the other drivers that the file names
 	secrets map[[2]string]map[string]string
 }
 
@@ -61,7 +62,7 @@ func Read(r io.Reader, driver string) (Manifest, error) {
 		}
 	}
 	if len(m.Volumes) == 0 {
-		return m, fmt.Errorf("no Pod or pod template has a csi volume with driver: %s", driver)
+		return m, fmt.Errorf("no Pod or pod template has a csi volume with driver: %s (other drivers in the file: %+q)", driver, m.others)
 	}
 	return m, nil
 }
@@ -138,7 +139,10 @@ func (m *Manifest) addPod(o object) error {
 	}
 	var names []string
 	for _, v := range spec.Volumes {
-		if driver := child(&v.CSI, "driver"); driver == nil || driver.Value != m.driver {
+		if driver := child(&v.CSI, "driver"); driver == nil {
+			continue
+		} else if driver.Value != m.driver {
+			m.others = append(m.others, driver.Value)
 			continue
 		}
 		if !dnsLabel.MatchString(v.Name) || slices.Contains(names, v.Name) {

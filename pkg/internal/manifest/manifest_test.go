@@ -60,7 +60,7 @@ func TestFilesAsPeopleTypeThem(t *testing.T) {
 
 func TestErrorsNameTheCause(t *testing.T) {
 	for _, c := range [][3]string{
-		{"driver: d", "driver: e", "no Pod or pod template has a csi volume with driver: d"},
+		{"driver: d", "driver: e", `with driver: d (other drivers in the file: ["e"])`},
 		{"- name: work", "- name: ../work", "volume name"},
 		{"volumeAttributes", "volumeAtributes", `line 13: unknown field "volumeAtributes": did you mean "volumeAttributes"?`},
 		{`"64Mi"`, "[1]", "line 13: attribute size must be a single value"},

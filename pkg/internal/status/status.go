@@ -81,7 +81,7 @@ func Build(dir kubeletdir.Dir, said *control.Status) (Report, error) {
 		})
 		promised[v.Record.Plan.Space.Medium] += v.Record.Plan.Space.Bytes
 	}
-	_ = measuring.Wait() // none fails
+	_ = measuring.Wait()       // none fails
 	if report.Budgets == nil { // only a driver has the policy, and so the limits
 		for _, medium := range []volume.Medium{volume.Disk, volume.Memory} {
 			report.Budgets = append(report.Budgets, control.Budget{Name: string(medium), UsedBytes: promised[medium]})

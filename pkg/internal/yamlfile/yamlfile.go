@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -33,7 +34,7 @@ func Read(r io.Reader) ([]*yaml.Node, error) {
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			return documents, nil
 		} else if err != nil {
-			return nil, err
+			return nil, withLikelyCause(err, data)
 		}
 		if err := measure(&document, 0, &values); err != nil {
 			return nil, err
@@ -42,6 +43,21 @@ func Read(r io.Reader) ([]*yaml.Node, error) {
 			documents = append(documents, document.Content[0])
 		}
 	}
+}
+
+// withLikelyCause names what is hard to see in a file that does not parse.
+func withLikelyCause(err error, data []byte) error {
+	for i, line := range strings.Split(string(data), "\n") {
+		switch text := strings.TrimLeft(line, " "); {
+		case strings.HasPrefix(text, "\t"):
+			return fmt.Errorf("%w (line %d is indented with a tab: use spaces)", err, i+1)
+		case strings.Contains(text, "\u00a0"):
+			return fmt.Errorf("%w (line %d has a no-break space: use a plain one)", err, i+1)
+		case strings.HasPrefix(line, "```"):
+			return fmt.Errorf("%w (line %d is a Markdown fence: remove it)", err, i+1)
+		}
+	}
+	return err
 }
 
 func measure(node *yaml.Node, depth int, values *int) error {

@@ -156,8 +156,7 @@ func TestCredentialsLeaveNoTrace(t *testing.T) {
 	secret := map[string]string{"token": token}
 
 	pause := server.pauseAfter(512 << 10)
-	published := n.start(t.Context(), withSecret(n.volume(server.url), secret))
-	<-pause.reached
+	published := n.startUntil(pause, withSecret(n.volume(server.url), secret))
 	processes := gitProcesses(t, server.url)
 	for _, pid := range processes {
 		for _, name := range []string{"cmdline", "environ"} {

@@ -27,6 +27,18 @@ func (n *node) start(ctx context.Context, v drivertest.Volume) <-chan error {
 	return done
 }
 
+// startUntil returns once the volume's download has come to the pause.
+func (n *node) startUntil(p *pause, v drivertest.Volume) <-chan error {
+	n.t.Helper()
+	done := n.start(n.t.Context(), v)
+	select {
+	case <-p.reached:
+	case err := <-done:
+		n.t.Fatalf("the publish ended before the pause: %v", err)
+	}
+	return done
+}
+
 func await(t testing.TB, check func() error) {
 	t.Helper()
 	for deadline := time.Now().Add(30 * time.Second); ; time.Sleep(20 * time.Millisecond) {
@@ -167,8 +179,7 @@ func TestRetryAfterGitIsKilled(t *testing.T) {
 	r, n := newRepo(t), newNode(t, allowLoopback)
 	server, pause, tree := r.serveHalfway()
 	v := n.volume(server.url)
-	published := n.start(t.Context(), v)
-	<-pause.reached
+	published := n.startUntil(pause, v)
 	for _, pid := range gitProcesses(t, server.url) {
 		_ = syscall.Kill(pid, syscall.SIGKILL) // it may have died with its parent
 	}

@@ -53,6 +53,7 @@ func storms(t *testing.T, count int) {
 
 func (n *node) storm(seed uint64, residents []*vol) {
 	var answered, cutShort atomic.Int64
+	var down sync.RWMutex // keeps callers from spinning while there is no driver
 	// send makes one call, and reports whether an answer came.
 	send := func(call func() error) (bool, error) {
 		err := call()
@@ -63,7 +64,8 @@ func (n *node) storm(seed uint64, residents []*vol) {
 		if !strings.Contains(err.Error(), "connection refused") && !strings.Contains(err.Error(), "no such file") {
 			cutShort.Add(1)
 		}
-		time.Sleep(20 * time.Millisecond)
+		down.RLock()
+		defer down.RUnlock()
 		return false, nil
 	}
 	rest := n.load(stormCallers, seed, func(name string, random *rand.Rand) error {
@@ -73,13 +75,10 @@ func (n *node) storm(seed uint64, residents []*vol) {
 	defer rest()
 
 	random := rand.New(rand.NewPCG(seed, 0))
-	for range stormRounds {
-		goal := answered.Load() + random.Int64N(2*stormCallers)
-		proc.Await(n.t, "calls to be answered", func() bool { return answered.Load() >= goal || n.t.Failed() })
-		if n.driver.Kill(); n.t.Failed() {
-			n.start()
-			n.t.FailNow()
-		}
+	killAndStart := func() {
+		down.Lock()
+		defer down.Unlock()
+		n.driver.Kill()
 		n.expectIntact(residents...)
 		if random.IntN(5) == 0 { // some die as they start
 			early := n.spawnDriver()
@@ -87,6 +86,14 @@ func (n *node) storm(seed uint64, residents []*vol) {
 			early.Kill()
 		}
 		n.start()
+	}
+	for range stormRounds {
+		goal := answered.Load() + random.Int64N(3*stormCallers/2)
+		proc.Await(n.t, "calls to be answered", func() bool { return answered.Load() >= goal || n.t.Failed() })
+		if n.t.Failed() {
+			n.t.FailNow()
+		}
+		killAndStart()
 	}
 	rest()
 	if n.t.Logf("%d kills cut %d calls short; %d were answered", stormRounds, cutShort.Load(), answered.Load()); cutShort.Load() < stormRounds {
@@ -128,7 +135,7 @@ func (n *node) load(callers int, seed uint64, work func(name string, random *ran
 func (v *vol) live(random *rand.Rand, send func(call func() error) (answered bool, err error)) error {
 	insist := func(call func() error) error {
 		for deadline := time.Now().Add(proc.Patience); time.Now().Before(deadline); {
-			if answered, err := send(call); answered {
+			if answered, err := send(call); answered || v.n.t.Failed() {
 				return err
 			}
 		}

@@ -1,0 +1,199 @@
+package crash
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"pgregory.net/rapid"
+)
+
+// The command line can override these, as in -rapid.seed=7 -rapid.checks=1000.
+func init() {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "25", "rapid.steps": "50", "rapid.nofailfile": "true", "rapid.shrinktime": "15s"} {
+		if err := flag.Set(name, value); err != nil {
+			panic(err)
+		}
+	}
+}
+
+// budgetVolumes is how many volumes each medium's budget has room for.
+const budgetVolumes = 2
+
+// model is what a node must look like, by the driver's documented promises.
+type model struct {
+	n        *node
+	volumes  map[string]*modelled
+	versions int
+}
+
+type modelled struct {
+	*vol
+	mounted bool
+	// lost is set while the record is damaged.
+	lost bool
+	// counted says whether the driver knows the volume's claim on the budget.
+	counted bool
+	// inflated is a claim that it guessed from the disk file, journal included.
+	inflated bool
+}
+
+// rapidTB makes a failure in the harness one that rapid can shrink.
+type rapidTB struct {
+	testing.TB
+	run *rapid.T
+}
+
+func (r rapidTB) Fatal(args ...any)                 { r.run.Fatal(args...) }
+func (r rapidTB) Fatalf(format string, args ...any) { r.run.Fatalf(format, args...) }
+func (r rapidTB) Cleanup(f func())                  { r.run.Cleanup(f) }
+func (r rapidTB) Failed() bool                      { return r.run.Failed() }
+func (r rapidTB) Logf(format string, args ...any)   { r.run.Logf(format, args...) }
+
+func TestTheDriverFollowsTheModel(t *testing.T) {
+	t.Parallel()
+	newNode(t) // skips where there can be none
+	rapid.Check(t, func(run *rapid.T) {
+		n := newNode(rapidTB{t, run})
+		n.stateInMemory("")
+		n.setPolicy(fmt.Sprintf("scratch: {disk: {keepFree: 0, nodeBudget: %d}, memory: {nodeBudget: %[1]d}}", budgetVolumes*volumeBytes))
+		n.start()
+		m := &model{n: n, volumes: map[string]*modelled{}}
+		run.Repeat(map[string]func(*rapid.T){
+			"publish": m.publish, "publish another": m.publish, "republish": m.republish, "conflict": m.conflict,
+			"write": m.write, "unpublish": m.unpublish, "restart": m.restart, "reboot": m.reboot,
+			"damage the record": m.damage, "remove the pod": m.removePod, "": m.check,
+		})
+		for _, v := range m.volumes {
+			must(n.t, v.unpublish())
+		}
+		n.expectOnly()
+	})
+}
+
+func (m *model) pick(t *rapid.T, fits func(*modelled) bool) *modelled {
+	pods := slices.DeleteFunc(slices.Sorted(maps.Keys(m.volumes)), func(pod string) bool { return !fits(m.volumes[pod]) })
+	if len(pods) == 0 {
+		t.Skip("no such volume")
+	}
+	return m.volumes[rapid.SampledFrom(pods).Draw(t, "pod")]
+}
+
+func (m *model) next(prefix string) string {
+	m.versions++
+	return fmt.Sprint(prefix, m.versions)
+}
+
+func (m *model) publish(t *rapid.T) {
+	k := rapid.SampledFrom(usableKinds()).Draw(t, "kind")
+	v := m.n.volume(k, m.next("pod"))
+	claims := 0
+	for _, other := range m.volumes {
+		switch {
+		case other.medium != k.medium:
+		case other.inflated:
+			claims += 2
+		case other.counted:
+			claims++
+		}
+	}
+	if k.writable() && claims >= budgetVolumes {
+		expectCode(m.n.t, v.call(), codes.ResourceExhausted)
+		return
+	}
+	must(m.n.t, v.publish())
+	m.volumes[v.Pod.Name] = &modelled{vol: v, mounted: true, counted: true}
+}
+
+// republish also follows a reboot. Only content that refreshes may move on.
+func (m *model) republish(t *rapid.T) {
+	v := m.pick(t, func(*modelled) bool { return true })
+	// A cached tree comes back as it was, and is refreshed later.
+	if fromRecord := !v.mounted && !v.lost && v.cached(); !fromRecord {
+		v.offer(m.next("version"))
+	}
+	must(m.n.t, v.publish())
+	v.mounted, v.lost, v.counted, v.inflated = true, false, true, false
+}
+
+func (m *model) conflict(t *rapid.T) {
+	v := m.pick(t, func(v *modelled) bool { return !v.lost })
+	other := v.Volume
+	other.FSGroup = nil
+	_, err := m.n.Publish(t.Context(), other)
+	if v.mounted {
+		expectCode(m.n.t, err, codes.AlreadyExists)
+	} else { // a final error would make kubelet forget the data
+		expectCode(m.n.t, err, codes.Unavailable)
+	}
+}
+
+func (m *model) write(t *rapid.T) {
+	must(m.n.t, m.pick(t, func(v *modelled) bool { return v.mounted && v.writable() }).write(m.next("data")))
+}
+
+func (m *model) unpublish(t *rapid.T) {
+	v := m.pick(t, func(*modelled) bool { return true })
+	must(m.n.t, v.unpublish())
+	must(m.n.t, v.unpublish())
+	delete(m.volumes, v.Pod.Name)
+}
+
+func (m *model) restart(*rapid.T) {
+	m.n.restart()
+	m.restarted()
+}
+
+func (m *model) restarted() {
+	for _, v := range m.volumes {
+		v.counted = !v.lost
+		v.inflated = v.lost && v.onDisk()
+	}
+}
+
+func (m *model) reboot(*rapid.T) {
+	m.n.reboot()
+	m.restarted()
+	for _, v := range m.volumes {
+		v.mounted = false
+		v.rebooted()
+	}
+}
+
+func (m *model) damage(t *rapid.T) {
+	v := m.pick(t, func(v *modelled) bool { return !v.lost })
+	damages := []string{"empty", "truncated"}
+	if v.onDisk() || v.cached() { // other folders would be empty, which the sweeper may tidy
+		damages = append(damages, "deleted")
+	}
+	must(m.n.t, recordDamages[rapid.SampledFrom(damages).Draw(t, "damage")](v.folder("record.json")))
+	v.lost = true
+}
+
+// removePod is a force delete while kubelet was down: no unpublish comes.
+func (m *model) removePod(t *rapid.T) {
+	v := m.pick(t, func(v *modelled) bool { return !v.mounted && !v.lost })
+	m.n.driver.Kill()
+	must(m.n.t, os.RemoveAll(filepath.Join(m.n.Dir, "pods", v.Pod.UID)))
+	m.n.start()
+	m.n.awaitLog(m.n.driver, "msg=reclaimed")
+	delete(m.volumes, v.Pod.Name)
+	m.restarted()
+}
+
+func (m *model) check(*rapid.T) {
+	var targets, folders []string
+	for _, v := range m.volumes {
+		if folders = append(folders, v.folder()); v.mounted {
+			targets = append(targets, v.target())
+			must(m.n.t, v.check())
+		}
+	}
+	must(m.n.t, sameSet("mounts", m.n.mounts(), targets))
+	must(m.n.t, sameSet("folders", glob(m.n.state("volumes", "*")), folders))
+}

@@ -93,3 +93,31 @@ func writeSynced(dir, name string, data []byte) error {
 	_, err = draft.Write(data)
 	return errors.Join(err, draft.Sync(), draft.Close(), os.Rename(draft.Name(), dir+"/"+name), folder.Sync())
 }
+
+// ext4 keeps the names of files that were not flushed, and loses their content.
+func TestPowerLossServesNoTornCacheEntry(t *testing.T) {
+	t.Parallel()
+	for name, tear := range map[string]func([]byte) []byte{
+		"entry.json is torn too": func([]byte) []byte { return nil },
+		"entry.json is whole": func(info []byte) []byte {
+			return bytes.Replace(info, []byte(`"boot":"`), []byte(`"boot":"an earlier`), 1)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			forEachKind(t, []kind{plain, diskOverlay, refreshing}, func(t *testing.T, k kind) {
+				n := newNode(t)
+				n.stateInMemory("")
+				n.start()
+				v := n.running(k, "pod")
+				n.driver.Kill()
+				n.Reboot()
+				entry := glob(n.state("cache", "entries", "*"))[0]
+				info, err := os.ReadFile(entry + "/entry.json")
+				must(t, errors.Join(err, os.WriteFile(entry+"/entry.json", tear(info), 0o600), os.RemoveAll(entry+"/durable"), os.Truncate(entry+"/tree/top", 0)))
+				n.start()
+				must(t, v.publish())
+				n.finish(v)
+			})
+		})
+	}
+}

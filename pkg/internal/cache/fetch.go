@@ -102,15 +102,9 @@ func (c *Cache) commit(ctx context.Context, info Info, s *staging) error {
 		return err
 	}
 	defer unlock()
-	// A folder in the way has this very content: a cancelled fetch got there
-	// first, or its entry.json was damaged. Only that file needs replacing.
 	err = unix.Rename(s.entryDir(), c.path("entries", info.ID))
 	if errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.EEXIST) {
-		if _, err = os.Stat(c.Tree(info.ID)); err == nil {
-			err = os.WriteFile(c.infoFile(info.ID), data, 0o600)
-		} else {
-			err = errors.Join(os.Rename(s.Dir(), c.Tree(info.ID)), os.WriteFile(c.infoFile(info.ID), data, 0o600))
-		}
+		err = c.replace(info.ID, data, s)
 	}
 	if err != nil {
 		return fmt.Errorf("add to the cache: %w", err)
@@ -122,6 +116,21 @@ func (c *Cache) commit(ctx context.Context, info Info, s *staging) error {
 		s.reserved -= info.Bytes
 	}
 	return nil
+}
+
+// replace deals with a folder that is in a new entry's way: a cancelled fetch got
+// there first, or its entry.json was damaged. Its tree may be mounted, and stays,
+// unless a power loss can have torn that too.
+func (c *Cache) replace(id string, info []byte, s *staging) error {
+	c.mu.Lock()
+	served := c.entries[id] != nil
+	c.mu.Unlock()
+	_, treeErr := os.Stat(c.Tree(id))
+	_, durableErr := os.Stat(c.durableFile(id))
+	if treeErr == nil && (served || durableErr == nil) {
+		return os.WriteFile(c.infoFile(id), info, 0o600)
+	}
+	return errors.Join(os.Rename(c.path("entries", id), s.dir+"/replaced"), os.Rename(s.entryDir(), c.path("entries", id)))
 }
 
 // makeDurable flushes an entry, so that no pod has to wait for that. An entry

@@ -18,6 +18,9 @@ import (
 	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
 )
 
+// FolderName is where, in the state folder, the copy of the binary is.
+const FolderName = "caretaker"
+
 // Mode says what may run the caretaker.
 type Mode string
 

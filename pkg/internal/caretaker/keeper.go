@@ -7,11 +7,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"log/slog"
 	"os"
 	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/inline-csi/inline-csi/pkg/internal/control"
 	"github.com/inline-csi/inline-csi/pkg/internal/handover"
@@ -97,15 +100,13 @@ func (k *Keeper) tryHosts(ctx context.Context) (reasons []string) {
 	return reasons
 }
 
-// keep returns when the host has failed. What it installed stays, since a
-// caretaker that is only late is better than none.
+// keep returns when the host has failed for as long as its patience lasts: one
+// slow answer must not send the caretaker elsewhere. What it installed stays,
+// since a caretaker that is only late is better than none.
 func (k *Keeper) keep(ctx context.Context, h host, revision string) error {
 	lastSeen, answering, restarted := time.Now(), false, false
 	for {
-		if err := h.install(ctx, revision); err != nil {
-			return err
-		}
-		pause := 200 * time.Millisecond
+		err, pause := h.install(ctx, revision), 200*time.Millisecond
 		switch silence := time.Since(lastSeen); {
 		case k.answers(h, revision):
 			if !answering {
@@ -115,13 +116,12 @@ func (k *Keeper) keep(ctx context.Context, h host, revision string) error {
 			}
 			k.dismissAllBut(h.mode())
 			lastSeen, answering, restarted, pause = time.Now(), true, false, checkInterval
-		case silence > h.patience():
-			return errors.New("the caretaker is installed, but does not answer")
+		case silence > h.patience(), errors.Is(err, unix.EROFS), errors.Is(err, fs.ErrPermission):
+			return cmp.Or(err, errors.New("the caretaker is installed, but does not answer"))
+		case err != nil:
+			pause = checkInterval
 		case silence > 2*checkInterval && !restarted:
-			answering, restarted = false, true
-			if err := h.start(ctx); err != nil {
-				return err
-			}
+			answering, restarted = false, h.start(ctx) == nil
 		}
 		if !sleep(ctx, pause) {
 			return ctx.Err()

@@ -24,7 +24,8 @@ const unitTemplate = `# Written by the CSI driver %[1]s. It lets pods terminate 
 [Unit]
 Description=Caretaker of the CSI driver %[1]s
 Before=kubelet.service
-After=local-fs.target
+RequiresMountsFor=%[3]s
+ConditionFileIsExecutable=%[3]s
 StartLimitIntervalSec=0
 
 [Service]
@@ -42,7 +43,7 @@ RestrictRealtime=yes
 LockPersonality=yes
 MemoryDenyWriteExecute=yes
 SystemCallArchitectures=native
-SystemCallFilter=@system-service umount2
+SystemCallFilter=@system-service umount2 fsopen fsconfig fsmount
 SystemCallErrorNumber=EPERM
 
 [Install]
@@ -60,7 +61,7 @@ func (s systemd) unit() string      { return s.name() + ".service" }
 func (s systemd) unitFile() string  { return s.onHost(unitDir, s.unit()) }
 func (s systemd) wantsLink() string { return s.onHost(unitDir, "multi-user.target.wants", s.unit()) }
 func (s systemd) socket() string    { return s.onHost("/run/systemd/private") }
-func (s systemd) binaries() string  { return s.Dir.State("caretaker") }
+func (s systemd) binaries() string  { return s.Dir.State(FolderName) }
 
 func (s systemd) check() error {
 	if _, err := os.Stat(s.socket()); err != nil {
@@ -77,7 +78,7 @@ func (s systemd) install(ctx context.Context, revision string) error {
 		}
 	}
 	command := strings.Join(append([]string{binary}, s.arguments(Systemd, revision)...), " ")
-	unit := fmt.Appendf(nil, unitTemplate, s.Dir.Driver, command)
+	unit := fmt.Appendf(nil, unitTemplate, s.Dir.Driver, command, binary)
 	changed := !hasContent(s.unitFile(), unit)
 	if changed {
 		if err := writeFile(s.unitFile(), unit); err != nil {

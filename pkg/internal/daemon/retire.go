@@ -6,6 +6,7 @@ import (
 	"os"
 
 	"github.com/inline-csi/inline-csi/pkg/internal/atomicfile"
+	"github.com/inline-csi/inline-csi/pkg/internal/caretaker"
 	"github.com/inline-csi/inline-csi/pkg/internal/handover"
 	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
 	"github.com/inline-csi/inline-csi/pkg/internal/record"
@@ -42,9 +43,9 @@ func (d *Daemon) retire(ctx context.Context) error {
 func RemoveState(dir kubeletdir.Dir, keep []string, beforeLock func() error) error {
 	err := errors.Join(
 		registration.Remove(dir),
-		teardown.Contents(dir.State(), append(keep, handover.LockName, "caretaker")...),
+		teardown.Contents(dir.State(), append(keep, handover.LockName, caretaker.FolderName)...),
 		beforeLock(),
-		teardown.Tree(dir.State("caretaker")),
+		teardown.Tree(dir.State(caretaker.FolderName)),
 		atomicfile.Remove(dir.State(handover.LockName)),
 	)
 	_ = os.Remove(dir.State()) // it stays if something is kept, or a new driver has come

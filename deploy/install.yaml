@@ -57,6 +57,10 @@ spec:
         - name: NODE_NAME
           valueFrom:
             fieldRef: {fieldPath: spec.nodeName}
+        # No registry may redirect the driver to these.
+        - name: INLINE_CSI_NODE_IPS
+          valueFrom:
+            fieldRef: {fieldPath: status.hostIPs}
         # These are no flags, so that they also hold for commands run with kubectl exec.
         - {name: INLINE_CSI_KUBELET_DIR, value: "/var/lib/kubelet"}
         - {name: INLINE_CSI_DRIVER_NAME, value: "inline.csi.internal"}

@@ -32,8 +32,7 @@ func TestImageExample(t *testing.T) {
 	}()
 	d := n.install(
 		n.policy(n.example("policy.yaml", `repositories: ["registry.example.com/web/*"]`, fmt.Sprintf(
-			`repositories: ["%s/*"], plainHTTP: true, namespaces: ["*"]}`+"\n"+`  - {repositories: ["%s/web/*"], plainHTTP: true`, detour.Addr(), registryHost))),
-		`--set-json=extraEnv=[{"name": "INLINE_CSI_NODE_IPS", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIPs"}}}]`)
+			`repositories: ["%s/*"], plainHTTP: true, namespaces: ["*"]}`+"\n"+`  - {repositories: ["%s/web/*"], plainHTTP: true`, detour.Addr(), registryHost))))
 
 	n.apply(n.example("image.yaml", "registry.example.com", registryHost, "refresh: 5m", "refresh: 1s"))
 	n.awaitReady("image")

@@ -67,6 +67,10 @@ spec:
         - name: NODE_NAME
           valueFrom:
             fieldRef: {fieldPath: spec.nodeName}
+        # No registry may redirect the driver to these.
+        - name: INLINE_CSI_NODE_IPS
+          valueFrom:
+            fieldRef: {fieldPath: {{ semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version | ternary "status.hostIPs" "status.hostIP" }}}
         # These are no flags, so that they also hold for commands run with kubectl exec.
         - {name: INLINE_CSI_KUBELET_DIR, value: {{ quote $kubeletDir }}}
         - {name: INLINE_CSI_DRIVER_NAME, value: {{ quote .Values.driverName }}}

@@ -3,6 +3,7 @@ package volume
 import (
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // The classes of error, for [Errorf] and [errors.Is]. Each has its own gRPC
@@ -29,5 +30,12 @@ func Errorf(class error, format string, args ...any) error {
 
 type classified struct{ class, cause error }
 
-func (e classified) Error() string   { return e.cause.Error() }
-func (e classified) Unwrap() []error { return []error{e.class, e.cause} }
+func (e classified) Error() string { return e.cause.Error() }
+
+// Is sees through to the cause, but not to its class: an error has only one.
+func (e classified) Is(target error) bool {
+	isClass := slices.Contains([]error{ErrInvalid, ErrDenied, ErrNotFound, ErrExhausted, ErrUnavailable}, target)
+	return target == e.class || !isClass && errors.Is(e.cause, target)
+}
+
+func (e classified) As(target any) bool { return errors.As(e.cause, target) }

@@ -6,7 +6,8 @@ import (
 	"strings"
 )
 
-// Policy is a source's section of the administrator's policy file.
+// Policy is a source's section of the administrator's policy file. Only the
+// driver implements it, and it may gain methods.
 type Policy interface {
 	// Decode fills the struct, map or slice that section points to, by its yaml
 	// field tags, and leaves what the file omits as it was. Unknown fields are

@@ -40,12 +40,13 @@ type Token struct {
 }
 
 // Secret is text that hides when it is printed, logged or marshalled.
-// Convert it to a string to use it.
+// Convert it to a string to use it. It cannot hide from fmt in an unexported
+// field, so never print a struct that has one.
 type Secret string
 
 const redacted = "[redacted]"
 
-// Format hides the secret from every fmt verb.
+// Format hides the secret whatever the verb.
 func (Secret) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, redacted) }
 
 // MarshalText hides the secret from encoders and loggers.

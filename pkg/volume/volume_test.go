@@ -3,6 +3,7 @@ package volume_test
 import (
 	"bytes"
 	"errors"
+	"io/fs"
 	"log/slog"
 	"math/rand/v2"
 	"path/filepath"
@@ -68,4 +69,13 @@ func FuzzAttributes(f *testing.F) {
 		refresh, err := volume.Request{Attributes: a, ReadOnly: true}.Refresh()
 		check("refresh", refresh > 0, err)
 	})
+}
+
+func TestAnErrorHasOnlyItsOutermostClass(t *testing.T) {
+	cause := &fs.PathError{Err: fs.ErrExist}
+	err := volume.Errorf(volume.ErrDenied, "outer: %w", volume.Errorf(volume.ErrUnavailable, "inner: %w", cause))
+	found, _ := errors.AsType[*fs.PathError](err)
+	if !errors.Is(err, volume.ErrDenied) || errors.Is(err, volume.ErrUnavailable) || !errors.Is(err, fs.ErrExist) || found != cause {
+		t.Errorf("%#v has the wrong class, or has lost its cause", err)
+	}
 }

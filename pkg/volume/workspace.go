@@ -2,7 +2,8 @@ package volume
 
 import "context"
 
-// Workspace is what the driver lends a source for one volume.
+// Workspace is what the driver lends a source for one volume. Only the driver
+// implements it and [Staging], and both may gain methods.
 type Workspace interface {
 	// Fetch returns an entry of the node's cache, and fills it first if it is
 	// missing. Callers that want the same entry share one Fill. If ctx ends

@@ -14,6 +14,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"time"
 
 	"github.com/inline-csi/inline-csi/pkg/cli"
 	"github.com/inline-csi/inline-csi/pkg/volume"
@@ -52,8 +53,8 @@ func (allowed rules) Prepare(ctx context.Context, r volume.Request, w volume.Wor
 	return volume.Content{Tree: volume.Cached{Entry: entry}, Revision: sum}, err
 }
 
-// A redirect could lead outside the policy.
-var client = http.Client{CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+// A redirect could lead outside the policy, and a stalled download holds up others.
+var client = http.Client{Timeout: 30 * time.Minute, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 
 func download(ctx context.Context, address, sum string, s volume.Staging) error {
 	request, _ := http.NewRequestWithContext(ctx, http.MethodGet, address, nil) // the address has parsed before

@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/inline-csi/inline-csi/pkg/internal/assemble"
 	"github.com/inline-csi/inline-csi/pkg/internal/control"
 	"github.com/inline-csi/inline-csi/pkg/internal/daemon"
 	"github.com/inline-csi/inline-csi/pkg/internal/handover"
@@ -110,7 +111,7 @@ func (c cleanup) reclaim(ctx context.Context, v inventory.Volume) error {
 		return err
 	}
 	defer lock.Close()
-	publisher, err := publish.New(publish.Config{Dir: c.dir, Log: slog.New(slog.DiscardHandler)})
+	publisher, err := publish.New(publish.Config{Assembler: assemble.Assembler{Dir: c.dir}, Log: slog.New(slog.DiscardHandler)})
 	if err != nil {
 		return err
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/inline-csi/inline-csi/pkg/internal/budget"
 	"github.com/inline-csi/inline-csi/pkg/internal/cache"
 	"github.com/inline-csi/inline-csi/pkg/internal/datalink"
+	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
 	"github.com/inline-csi/inline-csi/pkg/internal/mount"
 	"github.com/inline-csi/inline-csi/pkg/internal/probe"
 	"github.com/inline-csi/inline-csi/pkg/internal/record"
@@ -28,6 +29,7 @@ const NoGroup = -1
 // Volume is all that it takes to make a mount.
 type Volume struct {
 	Folder   record.Folder
+	Target   kubeletdir.Target
 	Plan     record.Plan
 	Files    datalink.FileSet
 	ReadOnly bool
@@ -36,6 +38,7 @@ type Volume struct {
 
 // Assembler has what volumes are made from.
 type Assembler struct {
+	Dir kubeletdir.Dir
 	// HostRoot is where this process sees the node's root folder.
 	HostRoot string
 	Cache    *cache.Cache
@@ -68,22 +71,38 @@ func (a Assembler) Build(ctx context.Context, v Volume) (built *mount.Detached, 
 }
 
 // Refresh switches a mounted volume to new content, unless it shows that already.
-func (a Assembler) Refresh(v Volume, target string) (changed bool, err error) {
+func (a Assembler) Refresh(ctx context.Context, v Volume) (changed bool, err error) {
 	if v.Plan.Files {
-		if v.Files.ShownIn(target) {
+		if v.Files.ShownIn(v.Target.Path) {
 			return false, nil
 		}
-		return true, swapFiles(v.Files, target)
+		return true, swapFiles(v.Files, v.Target.Path)
 	}
-	if datalink.ShowsTree(v.Folder.Live(), label(v.Plan)) {
-		return false, datalink.Tidy(v.Folder.Live(), datalink.TreeGrace) // a crash may have left stale links
+	if trees := a.Trees(v.Folder, v.Target); trees.Shows(label(v.Plan)) {
+		return false, trees.Tidy() // a crash may have left stale links
 	}
 	tree, err := a.openEntry(v.Plan)
 	if err != nil {
 		return false, err
 	}
 	defer tree.Close()
-	return true, datalink.SwapTree(v.Folder.Live(), pathOf(tree), label(v.Plan))
+	return true, a.swapTree(ctx, v, tree)
+}
+
+// Trees is where a volume shows cached content that refreshes.
+func (a Assembler) Trees(folder record.Folder, target kubeletdir.Target) datalink.Trees {
+	return datalink.Trees{Root: folder.Live(), Bound: a.Dir.SubPaths(target)}
+}
+
+func (a Assembler) swapTree(ctx context.Context, v Volume, tree *os.File) error {
+	// The files are shared with the cache, but the folders take space again.
+	info, _ := a.Cache.Workspace(v.Folder.ID).Hold(v.Plan.Entry)
+	done, err := a.Ledger.Allocating(info.FolderBytes)
+	if err != nil {
+		return err
+	}
+	defer done()
+	return a.Trees(v.Folder, v.Target).Swap(ctx, pathOf(tree), label(v.Plan))
 }
 
 func (a Assembler) hostFolder(path string) (*mount.Detached, error) {
@@ -112,7 +131,7 @@ func (a Assembler) cached(ctx context.Context, v Volume) (*mount.Detached, error
 		return a.overlay(ctx, v, pathOf(tree))
 	case v.Plan.Refresh > 0:
 		// Always anew: a power loss may have damaged the generation that is there.
-		if err := datalink.SwapTree(v.Folder.Live(), pathOf(tree), label(v.Plan)); err != nil {
+		if err := a.swapTree(ctx, v, tree); err != nil {
 			return nil, err
 		}
 		return mount.Clone(v.Folder.Live())

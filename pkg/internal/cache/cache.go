@@ -31,7 +31,9 @@ type Info struct {
 	Digest string `json:"digest"`
 	Bytes  int64  `json:"bytes"`
 	Files  int64  `json:"files"`
-	Note   string `json:"note,omitempty"`
+	// FolderBytes is the part of Bytes that folders take.
+	FolderBytes int64  `json:"folderBytes"`
+	Note        string `json:"note,omitempty"`
 	// Boot is the boot in which it was fetched; see makeDurable.
 	Boot string `json:"boot"`
 }
@@ -49,6 +51,11 @@ func ReadInfo(path string) (Info, error) {
 type entry struct {
 	Info
 	used time.Time
+}
+
+type refusal struct {
+	err  error
+	when time.Time
 }
 
 // Disk is what the cache asks before it grows.
@@ -75,6 +82,8 @@ type Cache struct {
 	entries map[string]*entry
 	fetches map[string]*fetch
 	wants   map[string]*Workspace
+	// refused has content that is over a limit, so that retries do not download it again.
+	refused map[string]refusal
 	// bytes covers the entries and what fetches have written so far.
 	bytes int64
 }
@@ -84,7 +93,7 @@ func Open(dir string, limits policy.Cache, disk Disk, log *slog.Logger) *Cache {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, only durable entries are kept
 	c := &Cache{
 		dir: dir, boot: string(boot), limits: limits, disk: disk, log: log, slots: make(chan struct{}, maxFetches),
-		entries: map[string]*entry{}, fetches: map[string]*fetch{}, wants: map[string]*Workspace{},
+		entries: map[string]*entry{}, fetches: map[string]*fetch{}, wants: map[string]*Workspace{}, refused: map[string]refusal{},
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	for _, id := range c.list("entries") {

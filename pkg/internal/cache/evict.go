@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"io/fs"
+	"maps"
 	"os"
 	"slices"
 	"syscall"
@@ -23,6 +24,7 @@ func (c *Cache) Trim() {
 			c.forget(volumeID)
 		}
 	}
+	maps.DeleteFunc(c.refused, func(_ string, r refusal) bool { return time.Since(r.when) > abandonedAfter })
 	c.mu.Unlock()
 	c.evictUntil(c.fits)
 	for _, name := range c.list("names") {
@@ -48,15 +50,12 @@ func (c *Cache) fits() bool {
 	return used <= limit
 }
 
-func (c *Cache) makeDiskRoom(bytes int64) (err error) {
+func (c *Cache) makeDiskRoom(bytes int64) (done func(), err error) {
 	c.evictUntil(func() bool {
-		var done func()
-		if done, err = c.disk.Allocating(bytes); err == nil {
-			done()
-		}
+		done, err = c.disk.Allocating(bytes)
 		return err == nil
 	})
-	return err
+	return done, err
 }
 
 // evictUntil evicts the least recently used entries until there is enough room.

@@ -14,10 +14,7 @@ import (
 	"github.com/inline-csi/inline-csi/pkg/volume"
 )
 
-var (
-	errNoKey     = errors.New("the source fetched without a repository or digest")
-	errCancelled = volume.Errorf(volume.ErrUnavailable, "the fetch was cancelled")
-)
+var errCancelled = volume.Errorf(volume.ErrUnavailable, "the fetch was cancelled")
 
 // fetch is one run of a source's Fill, which belongs to no single call.
 type fetch struct {
@@ -39,8 +36,12 @@ func (c *Cache) start(id string, f volume.Fetch) *fetch {
 		if err != nil && ctx.Err() != nil {
 			err = errCancelled
 		}
+		running.holdDisk(nil)
 		c.mu.Lock()
 		c.bytes -= running.reserved
+		if err != nil && running.overLimit != nil {
+			c.refused[id] = refusal{running.overLimit, time.Now()}
+		}
 		if c.fetches[id] == running {
 			delete(c.fetches, id)
 		}

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -9,6 +10,9 @@ import (
 	"github.com/inline-csi/inline-csi/pkg/internal/quantity"
 	"github.com/inline-csi/inline-csi/pkg/volume"
 )
+
+// ErrStillFetching is in the error of a wait that ended before its fetch.
+var ErrStillFetching = errors.New("still fetching")
 
 // diskCheckBytes is how much a fetch may write between looks at the free space.
 const diskCheckBytes = 16 << 20
@@ -21,6 +25,10 @@ type staging struct {
 	// The cache's mutex guards the rest.
 	reserved, files, checked int64
 	progress, note           string
+	// overLimit is the error for content that no retry can fit.
+	overLimit error
+	// allocated ends the hold on the disk space that was last asked for.
+	allocated func()
 }
 
 func (s *staging) entryDir() string { return s.dir + "/entry" }
@@ -58,15 +66,36 @@ func (s *staging) Grow(bytes, files int64) error {
 
 	switch {
 	case tooLarge:
-		return volume.Errorf(volume.ErrDenied, "the content is larger than the policy's limit of %s (cache.maxEntrySize)", quantity.Format(mostBytes))
+		return s.refuse(volume.Errorf(volume.ErrDenied, "the content is larger than the policy's limit of %s (cache.maxEntrySize)", quantity.Format(mostBytes)))
 	case tooMany:
-		return volume.Errorf(volume.ErrDenied, "the content has more files than the policy's limit of %d (cache.maxEntryFiles)", c.limits.MaxEntryFiles)
+		return s.refuse(volume.Errorf(volume.ErrDenied, "the content has more files than the policy's limit of %d (cache.maxEntryFiles)", c.limits.MaxEntryFiles))
 	case bytes > 0 && overfull && !c.evictUntil(c.fits):
 		return volume.Errorf(volume.ErrExhausted, "this node's cache of %s is full of content that pods use", quantity.Format(int64(c.limits.MaxSize)))
 	case checkDisk:
-		return c.makeDiskRoom(bytes)
+		s.holdDisk(nil)
+		done, err := c.makeDiskRoom(bytes)
+		s.holdDisk(done)
+		return err
 	}
 	return nil
+}
+
+func (s *staging) refuse(err error) error {
+	s.cache.mu.Lock()
+	defer s.cache.mu.Unlock()
+	s.overLimit = err
+	return err
+}
+
+// holdDisk counts announced bytes against others until they have been written.
+func (s *staging) holdDisk(done func()) {
+	s.cache.mu.Lock()
+	earlier := s.allocated
+	s.allocated = done
+	s.cache.mu.Unlock()
+	if earlier != nil {
+		earlier()
+	}
 }
 
 // measure counts what Fill really wrote, and holds it to the limits. It also
@@ -90,7 +119,9 @@ func (s *staging) measure() (Info, error) {
 		if !linked[stat.Ino] {
 			info.Bytes += stat.Blocks * 512
 		}
-		if stat.Nlink > 1 && !entry.IsDir() {
+		if entry.IsDir() {
+			info.FolderBytes += stat.Blocks * 512
+		} else if stat.Nlink > 1 {
 			linked[stat.Ino] = true
 		}
 		return nil
@@ -112,5 +143,5 @@ func (s *staging) stillRunning() error {
 	if s.progress != "" {
 		progress += ", " + s.progress
 	}
-	return volume.Errorf(volume.ErrUnavailable, "still fetching %s (%s); the pod starts when that is done", s.digest, progress)
+	return volume.Errorf(volume.ErrUnavailable, "%w %s (%s); the pod starts when that is done", ErrStillFetching, s.digest, progress)
 }

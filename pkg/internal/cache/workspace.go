@@ -78,9 +78,6 @@ func (c *Cache) isWanted(id string) bool {
 // Fetch returns an entry, and fills it first if it is missing.
 func (w *Workspace) Fetch(ctx context.Context, f volume.Fetch) (volume.Entry, error) {
 	c, id := w.cache, key(f.Repository, f.Digest)
-	if f.Repository == "" || f.Digest == "" {
-		return volume.Entry{}, errNoKey
-	}
 	running, err := w.join(id, f)
 	if err == nil && running != nil {
 		err = w.await(ctx, id, running)
@@ -108,6 +105,8 @@ func (w *Workspace) join(id string, f volume.Fetch) (*fetch, error) {
 	case w.isForgotten(), c.ctx.Err() != nil:
 		return nil, errCancelled
 	case c.entries[id] != nil:
+	case c.refused[id].err != nil:
+		return nil, c.refused[id].err
 	case earlier != nil:
 		running = earlier // it may have failed between two retries, and the pod should hear why
 	case c.fetches[id] != nil:

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/inline-csi/inline-csi/pkg/internal/assemble"
 	"github.com/inline-csi/inline-csi/pkg/internal/atomicfile"
 	"github.com/inline-csi/inline-csi/pkg/internal/budget"
 	"github.com/inline-csi/inline-csi/pkg/internal/cache"
@@ -38,7 +39,7 @@ type services struct {
 }
 
 func (d *Daemon) start(seat *handover.Seat) (*services, error) {
-	config := publish.Config{Dir: d.Dir, Sources: d.Sources, DiskInMemory: d.DiskInMemory, RefreshFailed: d.metrics.RefreshFailed, Log: d.Log}
+	config := publish.Config{Assembler: assemble.Assembler{Dir: d.Dir}, Sources: d.Sources, DiskInMemory: d.DiskInMemory, RefreshFailed: d.metrics.RefreshFailed, Log: d.Log}
 	s := &services{Daemon: d}
 	var err error
 	if d.isDriver() {

@@ -22,8 +22,8 @@ const (
 )
 
 // swap has fill write a new generation, and then makes that the current one.
-func swap(root, label string, grace time.Duration, fill func(dir string) error) error {
-	if err := Tidy(root, grace); err != nil {
+func swap(root, label string, inUse func(generation string) bool, fill func(dir string) error) error {
+	if err := tidy(root, inUse); err != nil {
 		return err
 	}
 	name := time.Now().UTC().Format("..2006_01_02_15_04_05.000000000") + label
@@ -38,7 +38,7 @@ func swap(root, label string, grace time.Duration, fill func(dir string) error) 
 	if err != nil {
 		err = errors.Join(err, teardown.Tree(root+"/"+name))
 	}
-	return errors.Join(err, Tidy(root, grace))
+	return errors.Join(err, tidy(root, inUse))
 }
 
 func switchTo(root, name string) error {
@@ -81,9 +81,9 @@ func linkNames(root, generation string) (map[string]bool, error) {
 	return names, nil
 }
 
-// Tidy removes stale links, and generations that were replaced longer ago than
-// grace. It also completes a swap that a crash cut short.
-func Tidy(root string, grace time.Duration) error {
+// tidy removes stale links, and old generations that are not in use. It also
+// completes a swap that a crash cut short.
+func tidy(root string, inUse func(generation string) bool) error {
 	generation := current(root)
 	keep, err := linkNames(root, generation)
 	if err != nil {
@@ -92,13 +92,10 @@ func Tidy(root string, grace time.Duration) error {
 	keep[dataLink], keep[generation] = true, true
 	entries, err := os.ReadDir(root)
 	for _, entry := range entries {
-		if keep[entry.Name()] {
-			continue
+		path := root + "/" + entry.Name()
+		if stays := keep[entry.Name()] || entry.IsDir() && inUse(path); !stays {
+			err = errors.Join(err, teardown.Tree(path))
 		}
-		if info, err := entry.Info(); err == nil && entry.IsDir() && time.Since(info.ModTime()) < grace {
-			continue
-		}
-		err = errors.Join(err, teardown.Tree(root+"/"+entry.Name()))
 	}
 	return err
 }

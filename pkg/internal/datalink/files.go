@@ -75,7 +75,7 @@ func (s FileSet) add(file volume.File) error {
 // Swap switches root to these files. The old ones go at once: a secret should
 // not linger, and some watchers wait for the deletion.
 func (s FileSet) Swap(root string) error {
-	return swap(root, "", 0, func(dir string) error {
+	return swap(root, "", func(string) bool { return false }, func(dir string) error {
 		for _, folder := range append([]string{""}, slices.Sorted(maps.Keys(s.folders))...) {
 			name := dir + "/" + folder
 			if err := errors.Join(os.Mkdir(name, 0o700), s.own(name, 0o755)); err != nil {

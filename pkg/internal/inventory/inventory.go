@@ -134,8 +134,8 @@ func (s Survey) judgeWithoutRecord(v Volume) (Verdict, string) {
 		return Live, finding
 	}
 	finding += ", and no pod has it"
-	if v.State == record.Lost && v.Folder.HasOnlyRecord() {
-		return Orphan, finding // whatever became of the pod, nothing can be lost
+	if v.State == record.Lost && v.Folder.HoldsNothing() {
+		return Orphan, finding
 	}
 	return Doubtful, finding
 }

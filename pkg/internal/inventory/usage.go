@@ -23,16 +23,19 @@ type Usage struct{ Bytes, Inodes Count }
 // Usage measures a mounted volume. It never reports the node's own disk: a host
 // folder counts as nothing, and read-only cached content as its entry.
 func (v Volume) Usage() (Usage, error) {
-	switch plan := v.Record.Plan; {
-	case plan.HostFolder != "":
+	if v.Record.Plan.HostFolder != "" {
 		return Usage{}, nil
-	case plan.Entry != "" && !plan.Space.Exists():
-		info, err := cache.ReadInfo(v.Folder.Reference())
-		return Usage{Bytes: Count{Used: info.Bytes, Limit: info.Bytes}, Inodes: Count{Used: info.Files, Limit: info.Files}}, err
+	}
+	_, noDisk := os.Lstat(v.Folder.Disk())
+	if info, err := cache.ReadInfo(v.Folder.Reference()); err == nil && noDisk != nil && !v.Record.Plan.Space.Exists() {
+		return Usage{Bytes: Count{Used: info.Bytes, Limit: info.Bytes}, Inodes: Count{Used: info.Files, Limit: info.Files}}, nil
 	}
 	return probe.Run(v.Target.Path, func() (Usage, error) {
 		var fs unix.Statfs_t
 		err := unix.Statfs(v.Target.Path, &fs)
+		if ownsIt := noDisk == nil || v.Record.Plan.Space.Exists() || fs.Type == unix.TMPFS_MAGIC; err == nil && !ownsIt {
+			return Usage{}, nil // without a record, this may be the node's disk
+		}
 		return Usage{
 			Bytes:  Count{Used: int64(fs.Blocks-fs.Bfree) * fs.Bsize, Available: int64(fs.Bavail) * fs.Bsize, Limit: int64(fs.Blocks) * fs.Bsize},
 			Inodes: Count{Used: int64(fs.Files - fs.Ffree), Available: int64(fs.Ffree), Limit: int64(fs.Files)},

@@ -88,3 +88,21 @@ func (d Dir) OwesUnpublish() (bool, error) {
 	}
 	return false, nil
 }
+
+// SubPaths returns the folders of a volume that containers have as a subPath.
+func (d Dir) SubPaths(t Target) (bound []fs.FileInfo) {
+	folder := filepath.Join(d.Pods(), t.PodUID, "volume-subpaths", t.Volume)
+	mounts, _ := fs.Glob(os.DirFS(folder), "*/*") // fails only for a bad pattern
+	for _, name := range mounts {
+		if info, err := os.Lstat(filepath.Join(folder, name)); err == nil && info.IsDir() {
+			bound = append(bound, info)
+		}
+	}
+	return bound
+}
+
+// IsBeforeBoot reports whether a file's time is from before the node last started.
+func IsBeforeBoot(t time.Time) bool {
+	var system unix.Sysinfo_t
+	return unix.Sysinfo(&system) == nil && time.Since(t) > time.Duration(system.Uptime)*time.Second
+}

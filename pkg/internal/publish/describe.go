@@ -30,7 +30,7 @@ type description struct {
 }
 
 func (d description) volume(r Request, folder record.Folder) assemble.Volume {
-	return assemble.Volume{Folder: folder, Plan: d.record.Plan, Files: d.files, ReadOnly: r.ReadOnly, Group: r.Group}
+	return assemble.Volume{Folder: folder, Target: r.Target, Plan: d.record.Plan, Files: d.files, ReadOnly: r.ReadOnly, Group: r.Group}
 }
 
 // describe asks the source. It changes nothing in the volume.

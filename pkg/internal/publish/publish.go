@@ -114,6 +114,9 @@ func (p *Publisher) restore(ctx context.Context, r Request, rec record.Record, s
 		if d, err = p.describeAgain(ctx, r, rec, folder); err != nil {
 			return err
 		}
+		if rec.Plan.Entry != "" && rec.Plan.Refresh == 0 && d.record.Plan.Entry != rec.Plan.Entry {
+			d.record.Problem = "its content was lost from the cache, and is no longer " + rec.Revision
+		}
 	}
 	if d.record.Plan.Space.Medium == volume.Disk {
 		if _, err := os.Lstat(folder.Disk()); err != nil && state == record.Newer {

@@ -17,7 +17,6 @@ import (
 	"github.com/inline-csi/inline-csi/pkg/internal/assemble"
 	"github.com/inline-csi/inline-csi/pkg/internal/budget"
 	"github.com/inline-csi/inline-csi/pkg/internal/keylock"
-	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
 	"github.com/inline-csi/inline-csi/pkg/internal/record"
 	"github.com/inline-csi/inline-csi/pkg/internal/sources"
 	"github.com/inline-csi/inline-csi/pkg/volume"
@@ -35,10 +34,10 @@ var (
 
 // Config is what a Publisher works with.
 type Config struct {
-	Dir kubeletdir.Dir
-	// Sources is nil in a caretaker, which only confirms volumes and lets them go.
-	Sources *sources.Set
 	assemble.Assembler
+	// Sources is nil in a caretaker, which only confirms volumes and lets them
+	// go. So are the cache and the ledger.
+	Sources *sources.Set
 	// DiskInMemory puts disk space in a tmpfs, for a process without loop devices.
 	DiskInMemory bool
 	// RefreshFailed is told the source of each refresh that fails.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/inline-csi/inline-csi/pkg/internal/cache"
 	"github.com/inline-csi/inline-csi/pkg/internal/inventory"
 	"github.com/inline-csi/inline-csi/pkg/internal/record"
 )
@@ -36,6 +37,9 @@ func (p *Publisher) isDue(rec record.Record) bool {
 
 func (p *Publisher) refresh(ctx context.Context, r Request, rec record.Record, folder record.Folder) {
 	updated, changed, err := p.switchContent(ctx, r, rec, folder)
+	if errors.Is(err, cache.ErrStillFetching) {
+		return
+	}
 	if err != nil {
 		p.RefreshFailed(rec.Source)
 		updated = rec
@@ -63,7 +67,7 @@ func (p *Publisher) switchContent(ctx context.Context, r Request, rec record.Rec
 	if plan.Files != rec.Plan.Files || (plan.Entry == "") != (rec.Plan.Entry == "") {
 		return rec, false, errors.New("the source gave another kind of content than before")
 	}
-	if changed, err = p.Refresh(d.volume(r, folder), r.Target.Path); err == nil && plan.Entry != rec.Plan.Entry {
+	if changed, err = p.Refresh(ctx, d.volume(r, folder)); err == nil && plan.Entry != rec.Plan.Entry {
 		err = p.Cache.Reference(plan.Entry, folder.Reference())
 	}
 	return d.record, changed, err

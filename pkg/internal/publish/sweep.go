@@ -11,9 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/inline-csi/inline-csi/pkg/internal/assemble"
-	"github.com/inline-csi/inline-csi/pkg/internal/datalink"
 	"github.com/inline-csi/inline-csi/pkg/internal/disk"
 	"github.com/inline-csi/inline-csi/pkg/internal/inventory"
+	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
 	"github.com/inline-csi/inline-csi/pkg/internal/mount"
 	"github.com/inline-csi/inline-csi/pkg/internal/record"
 	"github.com/inline-csi/inline-csi/pkg/internal/teardown"
@@ -75,7 +75,7 @@ func (p *Publisher) sweepOne(ctx context.Context, survey inventory.Survey, folde
 	case v.Record.Plan.Space.Medium == volume.Disk:
 		err = disk.Reserve(folder.Disk())
 	case v.Record.Plan.Entry != "" && v.Record.Plan.Refresh > 0:
-		err = datalink.Tidy(folder.Live(), datalink.TreeGrace)
+		err = p.Trees(folder, v.Target).Tidy()
 	}
 	return false, err
 }
@@ -122,12 +122,8 @@ func (p *Publisher) removeTornData(v inventory.Volume) error {
 	if !v.Target.IsKubelets() {
 		return nil
 	}
-	var system unix.Sysinfo_t
-	if err := unix.Sysinfo(&system); err != nil {
-		return err
-	}
 	data, err := v.Target.Data()
-	if err != nil || !data.Torn || time.Since(data.Written) <= time.Duration(system.Uptime)*time.Second {
+	if err != nil || !data.Torn || !kubeletdir.IsBeforeBoot(data.Written) {
 		return err
 	}
 	if err := os.Remove(v.Target.DataFile()); err != nil {

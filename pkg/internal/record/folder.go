@@ -159,8 +159,21 @@ func (f Folder) Remove() error {
 	return teardown.Tree(f.path)
 }
 
-// HasOnlyRecord reports whether the volume owns nothing on disk.
-func (f Folder) HasOnlyRecord() bool {
+// HoldsNothing reports whether removing the folder can cost no pod anything,
+// whatever became of its pod: it has no data, and nothing that a mount may show.
+func (f Folder) HoldsNothing() bool {
 	entries, err := os.ReadDir(f.path)
-	return err == nil && len(entries) == 1 && entries[0].Name() == finishedName
+	for _, entry := range entries {
+		switch path := f.path + "/" + entry.Name(); path {
+		case f.path + "/" + finishedName:
+		case f.Reference(), f.Live():
+			// Mounting it again would have written a new record.
+			if info, err := os.Stat(f.path); err != nil || !kubeletdir.IsBeforeBoot(info.ModTime()) {
+				return false
+			}
+		default:
+			return false
+		}
+	}
+	return err == nil
 }

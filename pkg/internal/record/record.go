@@ -16,8 +16,8 @@ import (
 // a change that an older binary would misread; it ignores new fields.
 const Format = 1
 
-// Record is what the driver knows of a volume. It holds no credential, and no
-// attribute either, since an author may have put a credential in one.
+// Record is what the driver knows of a volume. It holds no credential, and only a
+// digest of the attributes as they were written, since they may have one.
 type Record struct {
 	Format int    `json:"format"`
 	ID     string `json:"id"`

@@ -140,7 +140,7 @@ func (s *Set) Prepare(ctx context.Context, kind volume.Kind, r volume.Request, w
 			}
 			done <- outcome
 		}()
-		outcome.content, outcome.err = source.Prepare(ctx, r, w)
+		outcome.content, outcome.err = source.Prepare(ctx, r, scoped{w, kind.Name + "\x00"})
 	}()
 	select {
 	case outcome := <-done:

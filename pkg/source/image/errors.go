@@ -57,12 +57,14 @@ func (r *repository) explainStatus(host string, status int) error {
 	return volume.Errorf(class, "%.100s answered %d %s%s", host, status, http.StatusText(status), advice)
 }
 
+var queryOrLogin = regexp.MustCompile(`\?[^\s"]*|[^\s"/]*@`)
+
 // withoutQueries takes the signatures and logins out of the URLs in an error.
 func withoutQueries(err error) string {
 	if request, ok := errors.AsType[*url.Error](err); ok {
 		err = request.Err
 	}
-	return regexp.MustCompile(`\?[^\s"]*|[^\s"/]*@`).ReplaceAllString(err.Error(), "")
+	return queryOrLogin.ReplaceAllString(err.Error(), "")
 }
 
 // blamesContent tells the content's faults from those of the node, the

@@ -130,6 +130,11 @@ func (g Git) wait(cmd *exec.Cmd) error {
 	// Pdeathsig fires when the starting thread ends, not the process.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
+	// The child inherits this, so no setuid program makes it root again. It stays
+	// on our thread too, where it costs nothing: the driver runs no such program.
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+		return fmt.Errorf("start git: %w", err)
+	}
 	var stderr firstLines
 	cmd.Stderr = &stderr
 	output, err := cmd.StdoutPipe()

@@ -137,7 +137,7 @@ extraEnv: [{name: EXTRA, value: "1"}]
 	check(t, "caretaker's image", slices.Contains(r.driver().Args, "--caretaker-image=example.com/my:20260101"), true)
 	check(t, "pull secrets", fmt.Sprint(r.pod().ImagePullSecrets), "[{login}]")
 	check(t, "env", r.env(), map[string]string{
-		"NODE_NAME": "", "INLINE_CSI_KUBELET_DIR": "/var/lib/kubelet", "INLINE_CSI_DRIVER_NAME": "my.example.com",
+		"NODE_NAME": "", "INLINE_CSI_NODE_IPS": "", "INLINE_CSI_KUBELET_DIR": "/var/lib/kubelet", "INLINE_CSI_DRIVER_NAME": "my.example.com",
 		"https_proxy": "http://proxy:3128", "HTTPS_PROXY": "http://proxy:3128", "SSL_CERT_DIR": "/etc/inline-csi/ca", "EXTRA": "1",
 	})
 

@@ -54,8 +54,8 @@ func output(t *testing.T, git Git) string {
 
 func TestRunsWithoutPrivileges(t *testing.T) {
 	drivertest.NeedRoot(t)
-	got := output(t, script("id -u; id -G; grep CapPrm /proc/self/status"))
-	if want := "65534 65534 CapPrm: 0000000000000000"; got != want {
+	got := output(t, script("id -u; id -G; grep -e CapPrm -e NoNewPrivs /proc/self/status"))
+	if want := "65534 65534 CapPrm: 0000000000000000 NoNewPrivs: 1"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -76,7 +77,13 @@ func (d *Detached) Restrict(readOnly, noExec bool) error {
 	if noExec {
 		attr.Attr_set |= unix.MOUNT_ATTR_NOEXEC
 	}
-	return d.set(attr)
+	// A child that was forked while we wrote a file here keeps that open until
+	// its exec, and the mount cannot turn read-only before then.
+	for deadline := time.Now().Add(5 * time.Second); ; time.Sleep(time.Millisecond) {
+		if err := d.set(attr); !errors.Is(err, unix.EBUSY) || time.Now().After(deadline) {
+			return err
+		}
+	}
 }
 
 // AllowWrites makes a clone writable, and leaves its original as it is.

@@ -29,9 +29,7 @@ func TestTheCaretakerOnlyLetsGo(t *testing.T) {
 func TestTheCaretakerRemovesAHalfMadeVolumeBeforeItRefuses(t *testing.T) {
 	t.Parallel()
 	forEachKind(t, []kind{memoryOverlay, disk}, func(t *testing.T, k kind) {
-		n := newNode(t)
-		n.stateInMemory("")
-		n.start()
+		n := startedNode(t)
 		resident, v := n.running(memory, "resident"), n.volume(k, "new")
 		// A late step leaves the most behind. The first publish fetches, and so has more.
 		var trace string

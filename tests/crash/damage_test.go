@@ -27,9 +27,7 @@ func TestADamagedRecordCostsNoData(t *testing.T) {
 		for _, then := range []string{"restart", "reboot", "unpublish", "caretaker"} {
 			t.Run(name+"/"+then, func(t *testing.T) {
 				t.Parallel()
-				n := newNode(t)
-				n.stateInMemory("")
-				n.start()
+				n := startedNode(t)
 				volumes := n.oneOfEach()
 				for _, v := range volumes {
 					must(t, damage(v.folder("record.json")))
@@ -73,9 +71,7 @@ func TestADamagedRecordCostsNoData(t *testing.T) {
 func TestALostRecordAndAStricterPolicyCostNoData(t *testing.T) {
 	t.Parallel()
 	forEachKind(t, []kind{disk, diskOverlay}, func(t *testing.T, k kind) {
-		n := newNode(t)
-		n.stateInMemory("")
-		n.start()
+		n := startedNode(t)
 		v := n.running(k, "pod")
 		must(t, os.Remove(v.folder("record.json")))
 		n.setPolicy("scratch: {namespaces: [], disk: {maxSize: 1Mi, nodeBudget: 0}}")
@@ -157,9 +153,7 @@ func TestAReadOnlyStateDisk(t *testing.T) {
 	for _, server := range []string{"driver", "caretaker"} {
 		t.Run(server, func(t *testing.T) {
 			t.Parallel()
-			n := newNode(t)
-			n.stateInMemory("")
-			n.start()
+			n := startedNode(t)
 			volumes := n.oneOfEach()
 			caretaker := n.standBy(n.spawnCaretaker())
 			// A new mount, since the old one has files open for writing.
@@ -192,9 +186,7 @@ func TestAReadOnlyStateDisk(t *testing.T) {
 
 func TestAPanicFailsThatCallAlone(t *testing.T) {
 	t.Parallel()
-	n := newNode(t)
-	n.stateInMemory("")
-	n.start()
+	n := startedNode(t)
 	neighbour := n.running(refreshing, "neighbour")
 	for _, where := range []string{"prepare", "fill"} {
 		v := n.volume(refreshing, where)

@@ -58,6 +58,15 @@ func newNode(t testing.TB) *node {
 	return n
 }
 
+// startedNode has its state in memory, and a driver.
+func startedNode(t testing.TB) *node {
+	t.Helper()
+	n := newNode(t)
+	n.stateInMemory("")
+	n.start()
+	return n
+}
+
 // setPolicy applies to drivers that start from now on.
 func (n *node) setPolicy(limits string) {
 	policy := fmt.Sprintf("%s\nfake: {}\nshare: {host: {path: %q, namespaces: ['*']}}\n", limits, n.host)

@@ -105,9 +105,7 @@ func TestPowerLossServesNoTornCacheEntry(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			forEachKind(t, []kind{plain, diskOverlay, refreshing}, func(t *testing.T, k kind) {
-				n := newNode(t)
-				n.stateInMemory("")
-				n.start()
+				n := startedNode(t)
 				v := n.running(k, "pod")
 				n.driver.Kill()
 				n.Reboot()

@@ -32,9 +32,7 @@ type span struct {
 // handOverInRandomOrder starts, stops and kills two drivers and a caretaker. It
 // spares one process at a time, which has the sockets.
 func handOverInRandomOrder(t *testing.T, seed uint64, steps int) {
-	n := newNode(t)
-	n.stateInMemory("")
-	n.start()
+	n := startedNode(t)
 	registration, witness := n.registration(), t.TempDir()+"/witness"
 	residents := []*vol{n.running(files, "witnessed"), n.running(memory, "resident")}
 	residents[0].Secrets["witness"] = witness

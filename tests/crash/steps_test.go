@@ -100,9 +100,7 @@ func (v *vol) isMounted() bool { return strings.Contains(strings.Join(v.n.mounts
 func killAtEveryStep(t *testing.T, kinds []kind, op operation) {
 	t.Parallel()
 	forEachKind(t, kinds, func(t *testing.T, k kind) {
-		n := newNode(t)
-		n.stateInMemory("")
-		n.start()
+		n := startedNode(t)
 		var trace string
 		defer func() {
 			if t.Failed() {

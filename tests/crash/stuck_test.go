@@ -71,9 +71,7 @@ func (n *node) expectService(stuck int) {
 
 func TestABusyMountHoldsNoPod(t *testing.T) {
 	t.Parallel()
-	n := newNode(t)
-	n.stateInMemory("")
-	n.start()
+	n := startedNode(t)
 	volumes := n.oneOfEach()
 	var held []*os.File
 	for _, v := range volumes {
@@ -89,9 +87,7 @@ func TestABusyMountHoldsNoPod(t *testing.T) {
 
 func TestAHungMountDelaysNothingElse(t *testing.T) {
 	t.Parallel()
-	n := newNode(t)
-	n.stateInMemory("")
-	n.start()
+	n := startedNode(t)
 	// Looked at one after the other, these would outlast the test's patience.
 	var hung []*vol
 	for i := range 40 {
@@ -140,9 +136,7 @@ func TestAShareOfAHungFolderDelaysNothingElse(t *testing.T) {
 func TestAFrozenVolumeDelaysNothingElseAndLeaksNothing(t *testing.T) {
 	t.Parallel()
 	drivertest.NeedRoot(t)
-	n := newNode(t)
-	n.stateInMemory("")
-	n.start()
+	n := startedNode(t)
 	v := n.running(disk, "frozen")
 	folder := v.hold()
 	thaw := freeze(t, v.target())
@@ -162,9 +156,7 @@ func TestAFrozenVolumeDelaysNothingElseAndLeaksNothing(t *testing.T) {
 func TestAVolumeThatIsStillHeldGetsItsLoopDeviceBack(t *testing.T) {
 	t.Parallel()
 	forEachKind(t, []kind{disk, diskOverlay}, func(t *testing.T, k kind) {
-		n := newNode(t)
-		n.stateInMemory("")
-		n.start()
+		n := startedNode(t)
 		v := n.running(k, "pod")
 		container, before := v.hold(), n.loops()
 		must(t, unix.Unmount(v.target(), unix.MNT_DETACH))

@@ -96,7 +96,7 @@ func (c *Candidate) standBy(ctx context.Context, conn control.Conn) (*Lock, erro
 			m.Discard()
 		}
 	}
-	return nil, nil //nolint:nilerr // any end of the connection means: try the lock again
+	return nil, nil // any end of the connection means: try the lock again
 }
 
 func (c *Candidate) keep(m control.Message) {

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -70,6 +71,7 @@ func launch(command, socket string) (process, error) {
 	}
 	defer log.Close()
 	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), "DIR="+*dir, "SOCKET="+socket), log, log
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return process{cmd}, cmd.Start()
 }
 

@@ -79,7 +79,7 @@ func (f Folder) Layer() string { return f.path + "/layer" }
 
 // Load reads the record, which is the zero value unless the state is Finished.
 func (f Folder) Load() (Record, State) {
-	data, err := os.ReadFile(f.path + "/" + finishedName)
+	data, err := readQuietly(f.path + "/" + finishedName)
 	if errors.Is(err, fs.ErrNotExist) {
 		return Record{}, f.stateWithoutRecord()
 	}
@@ -91,6 +91,22 @@ func (f Folder) Load() (Record, State) {
 		return Record{}, Lost
 	}
 	return record, Finished
+}
+
+// readQuietly reads a small file without writing its access time. It is on the
+// path of every call, where os.ReadFile would take three times the system calls.
+func readQuietly(path string) ([]byte, error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NOATIME, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	for size := 1 << 10; ; size *= 32 {
+		data := make([]byte, size)
+		if n, err := unix.Pread(fd, data, 0); n < size || size >= 1<<20 {
+			return data[:max(n, 0)], err
+		}
+	}
 }
 
 func (f Folder) stateWithoutRecord() State {

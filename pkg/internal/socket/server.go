@@ -45,8 +45,9 @@ func NewServer(intercept grpc.UnaryServerInterceptor) *Server {
 	}
 	return &Server{cutShort: cutShort, Server: grpc.NewServer(
 		grpc.UnaryInterceptor(cancellable), grpc.WaitForHandlers(true), grpc.ConnectionTimeout(drainTime),
-		// Kubelet dials for every call, so large buffers would only be garbage.
-		grpc.ReadBufferSize(4<<10), grpc.WriteBufferSize(4<<10),
+		// Kubelet dials for every call. Large buffers, pings that size a window and
+		// a fresh stack for the handler would each be used just once.
+		grpc.ReadBufferSize(4<<10), grpc.WriteBufferSize(4<<10), grpc.StaticStreamWindowSize(1<<16), grpc.NumStreamWorkers(2),
 	)}
 }
 

@@ -73,7 +73,7 @@ func TestDiskStaysAboveTheEvictionThreshold(t *testing.T) {
 	node := drivertest.NewNode(t)
 	must(t, unix.Mount("tmpfs", node.Dir+"/plugins", "tmpfs", 0, "size=100M"))
 	must(t, os.WriteFile(node.Dir+"/plugins/other-data", make([]byte, 50<<20), 0o600))
-	proc.Serve(t, node.Dir, "").AwaitServing(t, node.Dir) // by default, 50% may be promised and 15% stays free
+	proc.Serve(t, node.Dir, "scratch: {disk: {nodeBudget: 1Gi}}").AwaitServing(t, node.Dir) // by default, 15% stays free
 	published := race(t, node, "disk", "8Mi", "must keep 15Mi")
 	var disk unix.Statfs_t
 	must(t, unix.Statfs(node.Dir+"/plugins", &disk))

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 )
@@ -42,8 +43,7 @@ func heading(title string, columns ...string) {
 }
 
 // floor is the least that a publish and an unpublish can take.
-func floor(s subject) error {
-	target := *dir + "/floor/mount"
+func floor(s subject, target string) error {
 	mount := func() error { return unix.Mount("tmpfs", target, "tmpfs", 0, "size=1M") }
 	if s.readOnly {
 		mount = func() error { return unix.Mount(*dir+"/shared", target, "", unix.MS_BIND, "") }
@@ -56,8 +56,8 @@ func cycles(subjects []subject) error {
 	for _, s := range subjects {
 		for _, held := range []int{0, 250, 2500} {
 			err := s.with(held, func(*process) error {
-				v := s.volume("cycle", 0)
-				ms, err := medians(*rounds, func() error { return s.cycle(v) }, func() error { return floor(s) })
+				v, bare := s.volume("cycle", 0), s.volume("floor", 0).GetTargetPath()
+				ms, err := medians(*rounds, func() error { return s.cycle(v) }, func() error { return floor(s, bare) })
 				if err == nil {
 					fmt.Printf("| %s | %d | %.2f | %.2f | %.2f |\n", s.name, held, ms[0], ms[1], ms[0]/ms[1])
 				}
@@ -71,15 +71,16 @@ func cycles(subjects []subject) error {
 	return nil
 }
 
-// load has 32 callers publish and unpublish, and returns the cycles per second.
-func load(s subject, duration time.Duration) (float64, error) {
+// load has 32 callers repeat a cycle, and returns the cycles per second.
+func load(s subject, cycle func(*csi.NodePublishVolumeRequest) error) (float64, error) {
+	const duration = 10 * time.Second
 	var callers errgroup.Group
 	var done atomic.Int64
 	started := time.Now()
 	for caller := range 32 {
 		callers.Go(func() error {
 			for v := s.volume("load", caller); time.Since(started) < duration; done.Add(1) {
-				if err := s.cycle(v); err != nil {
+				if err := cycle(v); err != nil {
 					return err
 				}
 			}
@@ -91,12 +92,13 @@ func load(s subject, duration time.Duration) (float64, error) {
 }
 
 func throughput(subjects []subject) error {
-	heading("32 callers for 5 s, with 250 volumes there", "Driver", "Cycles/s", "Peak RSS, MiB")
+	heading("32 callers for 10 s, with 250 volumes there", "Driver", "Cycles/s", "Floor, cycles/s", "Peak RSS, MiB")
 	for _, s := range subjects {
 		err := s.with(250, func(p *process) error {
-			rate, err := load(s, 5*time.Second)
-			fmt.Printf("| %s | %.0f | %.1f |\n", s.name, rate, p.peakMiB())
-			return err
+			rate, err := load(s, s.cycle)
+			most, floorErr := load(s, func(v *csi.NodePublishVolumeRequest) error { return floor(s, v.GetTargetPath()) })
+			fmt.Printf("| %s | %.0f | %.0f | %.1f |\n", s.name, rate, most, p.peakMiB())
+			return errors.Join(err, floorErr)
 		})
 		if err != nil {
 			return err

@@ -164,13 +164,14 @@ func (f Folder) Save(r Record) error {
 // Remove deletes the folder, the record last. If it is cut short, what is left
 // counts as half-made.
 func (f Folder) Remove() error {
-	pending := f.path + "/" + pendingName
-	_ = unix.Rename(f.path+"/"+finishedName, pending) // there may be no record
+	finished, pending := f.path+"/"+finishedName, f.path+"/"+pendingName
+	// Most volumes own nothing but their record, and need no more care than this.
+	if entries, _ := os.ReadDir(f.path); len(entries) == 1 && unix.Unlink(finished) == nil && unix.Rmdir(f.path) == nil {
+		return nil
+	}
+	_ = unix.Rename(finished, pending) // there may be no record
 	if err := teardown.Contents(f.path, pendingName); err != nil {
 		return err
-	}
-	if unix.Unlink(pending) == nil && unix.Rmdir(f.path) == nil {
-		return nil
 	}
 	return teardown.Tree(f.path)
 }

@@ -40,7 +40,7 @@ func Parse(text string) (int64, error) {
 
 func unknownUnit(number, unit string) error {
 	unit = strings.ToUpper(strings.TrimSpace(unit))
-	if unit != "" && strings.Contains("KMGT", unit[:1]) {
+	if unit != "" && strings.ContainsAny(unit[:1], "KMGT") {
 		return fmt.Errorf("has no Kubernetes unit: write %s%si", number, unit[:1])
 	}
 	return errors.New("has no Kubernetes unit, such as Ki, Mi or Gi")

@@ -1,0 +1,44 @@
+package node
+
+import (
+	"testing"
+
+	"google.golang.org/grpc/codes"
+
+	"github.com/inline-csi/inline-csi/pkg/drivertest"
+	"github.com/inline-csi/inline-csi/tests/internal/proc"
+	"github.com/inline-csi/inline-csi/tests/testprovider"
+)
+
+func TestStricterPolicyStopsRefreshAndBreaksNoPod(t *testing.T) {
+	node, host := drivertest.NewNode(t), t.TempDir()
+	provider := testprovider.Start(t, node.Dir, "test", testprovider.Files(attrs{"password": "old"}))
+	start := func(namespace string) *proc.Process {
+		p := proc.Serve(t, node.Dir, `{share: {agent: {path: `+host+`, namespaces: [`+namespace+`]}},
+  secrets: {db: {provider: test, providerDir: `+node.Dir+`, namespaces: [`+namespace+`]}}}`, "--http-endpoint=127.0.0.1:0")
+		p.AwaitServing(t, node.Dir)
+		return p
+	}
+	secret := drivertest.Volume{Name: "a-secret", ReadOnly: true, Attributes: attrs{"secrets": "db"}}
+	shared := drivertest.Volume{Name: "b-share", ReadOnly: true, Attributes: attrs{"share": "agent"}}
+	start("default")
+	publish(t, node, secret)
+	publish(t, node, shared)
+
+	provider.Set(testprovider.Files(attrs{"password": "new"}))
+	stricter := start("other")
+	publish(t, node, shared)
+	wantFile(t, publish(t, node, secret)+"/password", "old")
+	wantText(t, proc.StatusOf(t, node.Dir).Volumes[0].Problem, "refresh failed: the policy has no secrets profile")
+	if m := scrape(t, stricter); m[`inline_csi_refresh_failures_total{source="secrets"}`] != 1 || m["inline_csi_volumes_with_problems"] != 1 {
+		t.Errorf("metrics: %v", m)
+	}
+
+	node.Reboot()
+	for _, v := range []drivertest.Volume{secret, shared} {
+		_, err := node.Publish(t.Context(), v)
+		wantError(t, err, codes.Unavailable, "the policy has no")
+		must(t, node.Unpublish(t.Context(), v))
+	}
+	wantNothingLeft(t, node)
+}

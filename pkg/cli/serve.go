@@ -48,7 +48,7 @@ func (p *program) serveCommand() *cobra.Command {
 	flags.StringVar(&config.NodeName, "node-name", "", "this node's name")
 	flags.StringVar(&config.PolicyFile, "policy", "", "the policy file; without one, only scratch works")
 	flags.StringVar(&httpEndpoint, "http-endpoint", "", "the address for /healthz, /readyz and /metrics, such as :9809")
-	flags.StringVar(&config.Caretaker.Mode, "caretaker", string(caretaker.Off), "what runs the caretaker: off, auto, systemd or static-pod")
+	flags.StringVar((*string)(&config.Caretaker.Mode), "caretaker", string(driver.CaretakerOff), "what runs the caretaker: off, auto, systemd or static-pod")
 	flags.StringVar(&config.Caretaker.Image, "caretaker-image", "", "this driver's image, for a static pod")
 	flags.StringVar(&config.Caretaker.StaticPodDir, "static-pod-dir", daemon.DefaultStaticPodDir, "kubelet's static pod folder")
 	flags.StringVar(&config.HostRoot, "host-root", "/", "where this process sees the node's root folder")

@@ -51,13 +51,24 @@ type Config struct {
 // Caretaker says how pods can terminate once the driver is gone. The caretaker
 // is this very program, so any mode but off needs a main built on package cli.
 type Caretaker struct {
-	// Mode is off (the default), auto, systemd or static-pod.
-	Mode string
+	// Mode is [CaretakerOff] by default.
+	Mode CaretakerMode
 	// Image is the driver's own image, for a static pod.
 	Image string
 	// StaticPodDir is kubelet's staticPodPath; /etc/kubernetes/manifests by default.
 	StaticPodDir string
 }
+
+// CaretakerMode says what may run the caretaker.
+type CaretakerMode string
+
+// The modes, as the flag --caretaker spells them. Auto tries systemd, and then a static pod.
+const (
+	CaretakerOff       CaretakerMode = "off"
+	CaretakerAuto      CaretakerMode = "auto"
+	CaretakerSystemd   CaretakerMode = "systemd"
+	CaretakerStaticPod CaretakerMode = "static-pod"
+)
 
 // Driver is a driver whose configuration has proved good.
 type Driver struct{ daemon *daemon.Daemon }

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/resource"
 )
@@ -25,6 +26,9 @@ func (d *installation) checkVersion(want string) {
 	s := d.status()
 	d.n.must(equal("the driver's version", s.Server.Version, want))
 	d.n.must(equal("the caretaker's version", s.Protection.Version, want))
+	d.n.within(5*time.Second, "the old caretaker's exit", func() {
+		d.n.await(func() error { return equal("the number of caretakers", len(d.processes("caretaker")), 1) })
+	})
 }
 
 func TestUpgradeAndRollbackUnderChurn(t *testing.T) {

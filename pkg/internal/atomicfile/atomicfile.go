@@ -12,6 +12,21 @@ import (
 
 // Write replaces a file durably.
 func Write(path string, content io.Reader, mode fs.FileMode) error {
+	return write(path, content, mode, os.Rename)
+}
+
+// Recreate is [Write] for a watcher that has to see the old file deleted. So
+// there is no file between two system calls, but never half of one.
+func Recreate(path string, content io.Reader, mode fs.FileMode) error {
+	return write(path, content, mode, func(draft, path string) error {
+		if err := removeIfThere(path); err != nil {
+			return err
+		}
+		return os.Rename(draft, path)
+	})
+}
+
+func write(path string, content io.Reader, mode fs.FileMode, putInPlace func(draft, path string) error) error {
 	draft := draftOf(path)
 	file, err := os.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, mode)
 	if err != nil {
@@ -19,7 +34,7 @@ func Write(path string, content io.Reader, mode fs.FileMode) error {
 	}
 	_, err = io.Copy(file, content)
 	if err = errors.Join(err, file.Sync(), file.Close()); err == nil {
-		err = os.Rename(draft, path)
+		err = putInPlace(draft, path)
 	}
 	if err != nil {
 		return errors.Join(err, os.Remove(draft))

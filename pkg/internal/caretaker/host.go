@@ -6,15 +6,12 @@
 package caretaker
 
 import (
-	"bytes"
 	"context"
 	"fmt"
-	"os"
 	"path/filepath"
 	"regexp"
 	"time"
 
-	"github.com/inline-csi/inline-csi/pkg/internal/atomicfile"
 	"github.com/inline-csi/inline-csi/pkg/internal/kubeletdir"
 )
 
@@ -104,13 +101,4 @@ func (c Config) onHost(path ...string) string {
 
 func (c Config) arguments(via Mode, revision string) []string {
 	return []string{"caretaker", "--kubelet-dir=" + c.Dir.Root, "--driver-name=" + c.Dir.Driver, "--via=" + string(via), "--revision=" + revision}
-}
-
-func hasContent(path string, content []byte) bool {
-	current, err := os.ReadFile(path)
-	return err == nil && bytes.Equal(current, content)
-}
-
-func writeFile(path string, content []byte) error {
-	return atomicfile.Write(path, bytes.NewReader(content), 0o644)
 }

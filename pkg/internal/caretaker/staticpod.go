@@ -78,7 +78,9 @@ func (s staticPod) install(_ context.Context, revision string) error {
 	if found := writtenAnnotation.FindSubmatch(current); found != nil && bytes.Equal(current, pod(string(found[1]))) {
 		return nil
 	}
-	return writeFile(s.manifest(), pod(time.Now().UTC().Format(time.RFC3339Nano)))
+	// If the file were only replaced, kubelet would run both pods until it next
+	// lists the folder, up to 20 s later.
+	return atomicfile.Recreate(s.manifest(), bytes.NewReader(pod(time.Now().UTC().Format(time.RFC3339Nano))), 0o644)
 }
 
 func (s staticPod) remove(context.Context) error { return atomicfile.Remove(s.manifest()) }

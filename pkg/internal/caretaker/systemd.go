@@ -1,6 +1,7 @@
 package caretaker
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -79,9 +80,10 @@ func (s systemd) install(ctx context.Context, revision string) error {
 	}
 	command := strings.Join(append([]string{binary}, s.arguments(Systemd, revision)...), " ")
 	unit := fmt.Appendf(nil, unitTemplate, s.Dir.Driver, command, binary)
-	changed := !hasContent(s.unitFile(), unit)
+	current, _ := os.ReadFile(s.unitFile()) // it may be missing
+	changed := !bytes.Equal(current, unit)
 	if changed {
-		if err := writeFile(s.unitFile(), unit); err != nil {
+		if err := atomicfile.Write(s.unitFile(), bytes.NewReader(unit), 0o644); err != nil {
 			return err
 		}
 	}

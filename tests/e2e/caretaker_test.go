@@ -8,13 +8,18 @@ import (
 	"testing"
 )
 
+const (
+	unitFile     = "/etc/systemd/system/" + driverName + "-caretaker.service"
+	manifestFile = "/etc/kubernetes/manifests/" + driverName + "-caretaker.yaml"
+)
+
 // caretakerFile is the unit or the manifest.
 func (n *node) caretakerFile() string {
 	n.t.Helper()
 	if n.flavor == "systemd" {
-		return n.path("/etc/systemd/system/" + driverName + "-caretaker.service")
+		return n.path(unitFile)
 	}
-	return n.path("/etc/kubernetes/manifests/" + driverName + "-caretaker.yaml")
+	return n.path(manifestFile)
 }
 
 func TestUnitIsConfined(t *testing.T) {

@@ -85,7 +85,11 @@ func (d *installation) upgrade(helmArgs ...string) {
 func (d *installation) awaitReady() {
 	d.n.t.Helper()
 	d.kubectl("rollout", "status", "daemonset/"+d.release, "--timeout=2m")
-	caretaker := map[string]string{"systemd": "systemd", "kubeadm": "static-pod"}[d.n.flavor]
+	d.awaitCaretaker(map[string]string{"systemd": "systemd", "both": "systemd", "kubeadm": "static-pod"}[d.n.flavor])
+}
+
+func (d *installation) awaitCaretaker(caretaker string) {
+	d.n.t.Helper()
 	d.awaitStatus(func(s status) error {
 		if s.Server.Role != "driver" || !s.Registered || s.Protection.By != caretaker ||
 			caretaker != "" && s.Protection.Version != s.Server.Version {
@@ -177,7 +181,7 @@ func (d *installation) leftovers() []string {
 	}
 	left = append(n.mounts(d.driver), linesWith(n.kubectl("get", "csinodes,pods", "-A", "-o=jsonpath="+
 		`{range .items[*]}{.kind} {.metadata.name} {.spec.drivers}{"\n"}{end}`), d.driver)...)
-	if n.flavor == "systemd" {
+	if n.flavor == "systemd" || n.flavor == "both" {
 		left = append(left, linesWith(n.run("systemctl", "list-units", "--all", "--full"), d.driver)...)
 	}
 	return left

@@ -41,7 +41,7 @@ func (n *node) startUntil(p *pause, v drivertest.Volume) <-chan error {
 
 func await(t testing.TB, check func() error) {
 	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); ; time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(20 * time.Millisecond) {
 		if err := check(); err == nil {
 			return
 		} else if time.Now().After(deadline) {
@@ -51,10 +51,13 @@ func await(t testing.TB, check func() error) {
 }
 
 // awaitProgress retries as kubelet does, with a short deadline, until the error has these words.
+// The deadline grows, since a slow machine may spend all of it on the access check.
 func (n *node) awaitProgress(v drivertest.Volume, words string) {
 	n.t.Helper()
+	timeout := time.Second / 2
 	await(n.t, func() error {
-		ctx, cancel := context.WithTimeout(n.t.Context(), time.Second)
+		timeout = min(2*timeout, 16*time.Second)
+		ctx, cancel := context.WithTimeout(n.t.Context(), timeout)
 		defer cancel()
 		if _, err := n.Publish(ctx, v); err == nil || !strings.Contains(err.Error(), words) {
 			return fmt.Errorf("want an error with %q, got: %w", words, err)

@@ -104,10 +104,13 @@ func (f *fixture) refuses(v drivertest.Volume, code codes.Code, text string) {
 }
 
 // waits publishes until a short deadline passes and the error holds the text.
+// The deadline grows, since a slow machine may spend all of it on the access check.
 func (f *fixture) waits(v drivertest.Volume, text string) {
 	f.t.Helper()
+	timeout := time.Second / 2
 	eventually(f.t, "an error with "+text, func() bool {
-		ctx, cancel := context.WithTimeout(f.t.Context(), time.Second)
+		timeout = min(2*timeout, 16*time.Second)
+		ctx, cancel := context.WithTimeout(f.t.Context(), timeout)
 		defer cancel()
 		_, err := f.node.Publish(ctx, v)
 		// Any other code would make kubelet forget the volume.

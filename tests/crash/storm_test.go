@@ -68,9 +68,20 @@ func (n *node) storm(seed uint64, residents []*vol) {
 		defer down.RUnlock()
 		return false, nil
 	}
+	// On a slow machine, one kill after another may cut a call short.
+	var lastKill atomic.Pointer[time.Time]
+	lastKill.Store(new(time.Now()))
+	insist := func(call func() error) error {
+		for time.Since(*lastKill.Load()) < proc.Patience {
+			if answered, err := send(call); answered || n.t.Failed() {
+				return err
+			}
+		}
+		return errors.New("no answer came")
+	}
 	rest := n.load(stormCallers, seed, func(name string, random *rand.Rand) error {
 		kinds := usableKinds()
-		return n.volume(kinds[random.IntN(len(kinds))], name).live(random, send)
+		return n.volume(kinds[random.IntN(len(kinds))], name).live(random, send, insist)
 	})
 	defer rest()
 
@@ -79,6 +90,7 @@ func (n *node) storm(seed uint64, residents []*vol) {
 		down.Lock()
 		defer down.Unlock()
 		n.driver.Kill()
+		lastKill.Store(new(time.Now()))
 		n.expectIntact(residents...)
 		if random.IntN(5) == 0 { // some die as they start
 			early := n.spawnDriver()
@@ -132,15 +144,7 @@ func (n *node) load(callers int, seed uint64, work func(name string, random *ran
 
 // live takes a volume through its life as kubelet would, retrying each call that
 // got no answer.
-func (v *vol) live(random *rand.Rand, send func(call func() error) (answered bool, err error)) error {
-	insist := func(call func() error) error {
-		for deadline := time.Now().Add(proc.Patience); time.Now().Before(deadline); {
-			if answered, err := send(call); answered || v.n.t.Failed() {
-				return err
-			}
-		}
-		return errors.New("no answer came")
-	}
+func (v *vol) live(random *rand.Rand, send func(call func() error) (answered bool, err error), insist func(call func() error) error) error {
 	// Some pods are deleted before they ever start.
 	if random.IntN(4) == 0 {
 		if _, err := send(v.publish); err != nil {

@@ -4,6 +4,6 @@ description: A CSI driver for pod-inline ephemeral volumes, whose pods terminate
 type: application
 version: 0.1.0
 appVersion: dev
-# From 1.26 on, kubelet leaves fsGroup to the driver.
-kubeVersion: ">=1.26.0-0"
+# The oldest that passes the tests; see docs/install.md.
+kubeVersion: ">=1.29.0-0"
 keywords: [csi, ephemeral, storage]

@@ -26,9 +26,11 @@ soak:
 	tests/e2e/run.sh -tags e2e,soak -run TestSoak
 
 FUZZTIME ?= 30s
+# By default, shrinking one new input may take the whole run.
+FUZZ = go test -run '^$$' -fuzz . -fuzztime $(FUZZTIME) -fuzzminimizetime 1s
 fuzz:
-	go test -run '^$$' -fuzz . -fuzztime $(FUZZTIME) ./pkg/volume
-	for p in csiserver policy record; do go test -run '^$$' -fuzz . -fuzztime $(FUZZTIME) ./pkg/internal/$$p || exit; done
+	$(FUZZ) ./pkg/volume
+	for p in csiserver policy record; do $(FUZZ) ./pkg/internal/$$p || exit; done
 
 # Needs root, and a quiet machine. See docs/performance.md.
 bench: build

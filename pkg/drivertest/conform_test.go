@@ -51,7 +51,7 @@ func TestEachFlawFailsItsCheck(t *testing.T) {
 			return nil
 		}},
 		{"leaks a token", "KeepsCredentialsOutOfLogsAndState", func(r volume.Request, c *volume.Content) error {
-			c.Revision = string(r.Tokens["conformance"].Value)
+			c.Revision = r.Tokens["conformance"].Value.Reveal()
 			return nil
 		}},
 	} {

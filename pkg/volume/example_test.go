@@ -64,7 +64,7 @@ func ExampleErrorf() {
 }
 
 func ExampleSecret() {
-	secrets := map[string]volume.Secret{"password": "hunter2"}
-	fmt.Printf("%v %#v %s\n", secrets, secrets["password"], string(secrets["password"]))
+	secrets := map[string]volume.Secret{"password": volume.NewSecret("hunter2")}
+	fmt.Printf("%v %#v %s\n", secrets, secrets["password"], secrets["password"].Reveal())
 	// Output: map[password:[redacted]] [redacted] hunter2
 }

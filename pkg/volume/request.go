@@ -3,8 +3,6 @@ package volume
 import (
 	"crypto/sha256"
 	"encoding/hex"
-	"fmt"
-	"io"
 	"time"
 )
 
@@ -38,19 +36,6 @@ type Token struct {
 	Value   Secret
 	Expires time.Time
 }
-
-// Secret is text that hides when it is printed, logged or marshalled.
-// Convert it to a string to use it. It cannot hide from fmt in an unexported
-// field, so never print a struct that has one.
-type Secret string
-
-const redacted = "[redacted]"
-
-// Format hides the secret whatever the verb.
-func (Secret) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, redacted) }
-
-// MarshalText hides the secret from encoders and loggers.
-func (Secret) MarshalText() ([]byte, error) { return []byte(redacted), nil }
 
 // Handle returns the volume ID that kubelet gives a pod's inline volume.
 func Handle(podUID, volumeName string) string {

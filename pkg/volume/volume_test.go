@@ -3,6 +3,7 @@ package volume_test
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"io/fs"
 	"log/slog"
 	"math/rand/v2"
@@ -40,12 +41,29 @@ func TestPatternAgreesWithARegexp(t *testing.T) {
 }
 
 func TestRequestLogsNoSecret(t *testing.T) {
-	r := volume.Request{Secrets: map[string]volume.Secret{"k": "marker"}, Tokens: map[string]volume.Token{"a": {Value: "marker"}}}
+	secret := volume.NewSecret("marker")
+	r := volume.Request{Secrets: map[string]volume.Secret{"k": secret}, Tokens: map[string]volume.Token{"a": {Value: secret}}}
 	var out bytes.Buffer
 	slog.New(slog.NewJSONHandler(&out, nil)).Info("", "request", r)
 	slog.New(slog.NewTextHandler(&out, nil)).Info("", "request", r)
 	if strings.Contains(out.String(), "marker") || strings.Count(out.String(), "redacted") != 4 {
 		t.Error(out.String())
+	}
+}
+
+// In an unexported field, fmt calls no method of a value.
+func TestSecretHidesInUnexportedField(t *testing.T) {
+	secret := volume.NewSecret("marker")
+	r := volume.Request{Secrets: map[string]volume.Secret{"k": secret}, Tokens: map[string]volume.Token{"a": {Value: secret}}}
+	holder := struct {
+		secret  volume.Secret
+		pointer *volume.Secret
+		request volume.Request
+	}{secret, &secret, r}
+	for _, verb := range []string{"%v", "%+v", "%#v", "%s", "%q", "%d", "%x"} {
+		if text := fmt.Sprintf(verb, holder); strings.Contains(text, "marker") || strings.Contains(text, fmt.Sprintf("%x", "marker")) {
+			t.Errorf("%s prints %s", verb, text)
+		}
 	}
 }
 

@@ -56,7 +56,7 @@ func parsePublish(dir kubeletdir.Dir, req *csi.NodePublishVolumeRequest) (r publ
 	r.Secrets = map[string]volume.Secret{}
 	for name, value := range req.GetSecrets() {
 		if name != tokensKey {
-			r.Secrets[name] = volume.Secret(value)
+			r.Secrets[name] = volume.NewSecret(value)
 		}
 	}
 	// An author can fill the place that kubelet does not, but only with a token
@@ -129,7 +129,7 @@ func parseTokens(text string) map[string]volume.Token {
 	}
 	tokens := map[string]volume.Token{}
 	for audience, t := range byAudience {
-		tokens[audience] = volume.Token{Value: volume.Secret(t.Token), Expires: t.Expires}
+		tokens[audience] = volume.Token{Value: volume.NewSecret(t.Token), Expires: t.Expires}
 	}
 	return tokens
 }

@@ -21,8 +21,8 @@ type credentials struct {
 
 func readCredentials(a address, secret map[string]volume.Secret) (credentials, error) {
 	// Secrets are often made from files, with their line ends.
-	value := func(key string) volume.Secret {
-		return volume.Secret(strings.TrimRight(strings.ReplaceAll(string(secret[key]), "\r\n", "\n"), "\n"))
+	value := func(key string) string {
+		return strings.TrimRight(strings.ReplaceAll(secret[key].Reveal(), "\r\n", "\n"), "\n")
 	}
 	if a.scheme == "ssh" {
 		key, hosts := value("ssh-privatekey"), value("known_hosts")
@@ -30,7 +30,7 @@ func readCredentials(a address, secret map[string]volume.Secret) (credentials, e
 			return credentials{}, volume.Errorf(volume.ErrInvalid,
 				"SSH needs a nodePublishSecretRef whose Secret has both ssh-privatekey and known_hosts")
 		}
-		return credentials{privateKey: key + "\n", knownHosts: hosts + "\n"}, nil
+		return credentials{privateKey: volume.NewSecret(key + "\n"), knownHosts: volume.NewSecret(hosts + "\n")}, nil
 	}
 	user, password := value("username"), value("password")
 	if token := value("token"); token != "" {
@@ -43,14 +43,14 @@ func readCredentials(a address, secret map[string]volume.Secret) (credentials, e
 		user = tokenUser
 	}
 	basicAuth := base64.StdEncoding.EncodeToString([]byte(user + ":" + password))
-	return credentials{password: password, basicAuth: volume.Secret(basicAuth)}, nil
+	return credentials{password: volume.NewSecret(password), basicAuth: volume.NewSecret(basicAuth)}, nil
 }
 
 // hide removes the credentials from text that a server had a say in.
 func (c credentials) hide(text string) string {
-	for _, secret := range []volume.Secret{c.basicAuth, c.password} {
+	for _, secret := range []string{c.basicAuth.Reveal(), c.password.Reveal()} {
 		if secret != "" {
-			text = strings.ReplaceAll(text, string(secret), "[redacted]")
+			text = strings.ReplaceAll(text, secret, "[redacted]")
 		}
 	}
 	return text

@@ -30,7 +30,7 @@ func (r remote) run(ctx context.Context, git child.Git) error {
 	git.Protocol = r.scheme
 	switch r.scheme {
 	case "ssh":
-		key, hosts := git.AddFile([]byte(r.privateKey)), git.AddFile([]byte(r.knownHosts))
+		key, hosts := git.AddFile([]byte(r.privateKey.Reveal())), git.AddFile([]byte(r.knownHosts.Reveal()))
 		git.Env = append(git.Env, "GIT_SSH_VARIANT=ssh", "GIT_SSH_COMMAND="+fmt.Sprintf(sshCommand, key, hosts))
 	case "https":
 		if authorities := privateAuthorities(); len(authorities) > 0 {
@@ -39,8 +39,8 @@ func (r remote) run(ctx context.Context, git child.Git) error {
 		fallthrough
 	case "http":
 		git.Env = append(git.Env, proxyEnv()...)
-		if r.basicAuth != "" {
-			git.Config = "[http]\nextraHeader = Authorization: Basic " + string(r.basicAuth) + "\n"
+		if basicAuth := r.basicAuth.Reveal(); basicAuth != "" {
+			git.Config = "[http]\nextraHeader = Authorization: Basic " + basicAuth + "\n"
 		}
 	}
 	err := git.Run(ctx)

@@ -41,11 +41,11 @@ func credentialFor(image reference, secret map[string]volume.Secret) (auth.Crede
 		}
 	}
 	credential := auth.Credential{
-		Username: string(best.Username), Password: string(best.Password),
-		RefreshToken: string(best.IdentityToken), AccessToken: string(best.RegistryToken),
+		Username: best.Username.Reveal(), Password: best.Password.Reveal(),
+		RefreshToken: best.IdentityToken.Reveal(), AccessToken: best.RegistryToken.Reveal(),
 	}
-	if best.Auth != "" {
-		pair, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(strings.TrimSpace(string(best.Auth)), "="))
+	if encoded := best.Auth.Reveal(); encoded != "" {
+		pair, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(strings.TrimSpace(encoded), "="))
 		var ok bool
 		if credential.Username, credential.Password, ok = strings.Cut(string(pair), ":"); err != nil || !ok {
 			return auth.EmptyCredential, volume.Errorf(volume.ErrInvalid,
@@ -61,9 +61,9 @@ func parseLogins(secret map[string]volume.Secret) (map[string]login, error) {
 	}
 	var err error
 	if text, ok := secret[configKey]; ok {
-		err = json.Unmarshal([]byte(text), &config)
+		err = json.Unmarshal([]byte(text.Reveal()), &config)
 	} else if text, ok := secret[legacyConfigKey]; ok {
-		err = json.Unmarshal([]byte(text), &config.Auths)
+		err = json.Unmarshal([]byte(text.Reveal()), &config.Auths)
 	} else if len(secret) > 0 {
 		return nil, volume.Errorf(volume.ErrInvalid,
 			"nodePublishSecretRef: the Secret has no key %s: make it with kubectl create secret docker-registry", configKey)

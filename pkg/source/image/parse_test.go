@@ -59,7 +59,7 @@ func TestLoginsMatchAsForKubelet(t *testing.T) {
 			entries = append(entries, `"`+address+`": {"username": "`+address+`"}`)
 		}
 		image, _ := parseReference(c.image)
-		got, err := credentialFor(image, map[string]volume.Secret{legacyConfigKey: volume.Secret("{" + strings.Join(entries, ",") + "}")})
+		got, err := credentialFor(image, map[string]volume.Secret{legacyConfigKey: volume.NewSecret("{" + strings.Join(entries, ",") + "}")})
 		if err != nil || got.Username != c.want {
 			t.Errorf("%s among %q: got %q, %v; want %q", c.image, c.addresses, got.Username, err, c.want)
 		}
@@ -74,7 +74,7 @@ func TestLoginFields(t *testing.T) {
 		`{"identitytoken": "t"}`: {RefreshToken: "t"},
 		`{"registrytoken": "t"}`: {AccessToken: "t"},
 	} {
-		got, err := credentialFor(image, map[string]volume.Secret{configKey: volume.Secret(`{"auths": {"example.com": ` + entry + `}}`)})
+		got, err := credentialFor(image, map[string]volume.Secret{configKey: volume.NewSecret(`{"auths": {"example.com": ` + entry + `}}`)})
 		if err != nil || got != want {
 			t.Errorf("%s: got %v, %v", entry, got, err)
 		}

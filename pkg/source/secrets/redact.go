@@ -26,10 +26,10 @@ func redact(message string, r volume.Request) string {
 	// The surplus shows whether the last bytes start a credential.
 	m := newMask(message[:min(len(message), maxSearched+fragment)])
 	for _, token := range r.Tokens {
-		m.hideCredential(string(token.Value))
+		m.hideCredential(token.Value.Reveal())
 	}
 	for _, value := range r.Secrets {
-		m.hideCredential(string(value))
+		m.hideCredential(value.Reveal())
 	}
 
 	var out strings.Builder

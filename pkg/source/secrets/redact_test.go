@@ -12,7 +12,7 @@ import (
 )
 
 func withSecret(value string) volume.Request {
-	return volume.Request{Secrets: map[string]volume.Secret{"key": volume.Secret(value)}}
+	return volume.Request{Secrets: map[string]volume.Secret{"key": volume.NewSecret(value)}}
 }
 
 func TestRedact(t *testing.T) {

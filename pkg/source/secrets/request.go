@@ -44,11 +44,11 @@ func (p profile) mountRequest(r volume.Request) (*v1alpha1.MountRequest, error) 
 
 	if p.Audience != "" {
 		token := r.Tokens[p.Audience]
-		if token.Value == "" {
+		if token.Value.Reveal() == "" {
 			return nil, volume.Errorf(volume.ErrUnavailable,
 				"kubelet sent no token for audience %q: add it to tokenRequests in the CSIDriver", p.Audience)
 		}
-		tokens, err := json.Marshal(map[string]audienceToken{p.Audience: {string(token.Value), token.Expires}})
+		tokens, err := json.Marshal(map[string]audienceToken{p.Audience: {token.Value.Reveal(), token.Expires}})
 		if err != nil {
 			return nil, err
 		}
@@ -57,7 +57,7 @@ func (p profile) mountRequest(r volume.Request) (*v1alpha1.MountRequest, error) 
 
 	secrets := make(map[string]string, len(r.Secrets))
 	for key, value := range r.Secrets {
-		secrets[key] = string(value)
+		secrets[key] = value.Reveal()
 	}
 	return &v1alpha1.MountRequest{
 		Attributes: toJSON(attributes),

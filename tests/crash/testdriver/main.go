@@ -39,19 +39,19 @@ func main() {
 type fake struct{}
 
 func (fake) Prepare(ctx context.Context, r volume.Request, w volume.Workspace) (volume.Content, error) {
-	if witness := string(r.Secrets["witness"]); witness != "" {
+	if witness := r.Secrets["witness"].Reveal(); witness != "" {
 		testify(witness, "begin")
 		defer testify(witness, "end")
 		time.Sleep(3 * time.Millisecond)
 	}
-	for gate := string(r.Secrets["gate"]); gate != "" && unix.Access(gate, unix.F_OK) != nil && ctx.Err() == nil; {
+	for gate := r.Secrets["gate"].Reveal(); gate != "" && unix.Access(gate, unix.F_OK) != nil && ctx.Err() == nil; {
 		time.Sleep(5 * time.Millisecond)
 	}
-	if r.Secrets["panic"] == "prepare" {
+	if r.Secrets["panic"].Reveal() == "prepare" {
 		panic("on request")
 	}
 
-	version := string(r.Secrets["version"])
+	version := r.Secrets["version"].Reveal()
 	var files volume.Files
 	for _, path := range []string{"top", "dir/nested", "only-" + version} {
 		files = append(files, volume.File{Path: path, Mode: 0o644, Data: []byte(version)})
@@ -61,7 +61,7 @@ func (fake) Prepare(ctx context.Context, r volume.Request, w volume.Workspace) (
 	}
 	entry, err := w.Fetch(ctx, volume.Fetch{Repository: "fake", Digest: version, Name: "latest", Fill: func(_ context.Context, s volume.Staging) error {
 		err := write(s.Dir(), files)
-		if r.Secrets["panic"] == "fill" {
+		if r.Secrets["panic"].Reveal() == "fill" {
 			panic("on request")
 		}
 		return err

@@ -37,8 +37,9 @@ bench: build
 	go build -o bin/bench ./tests/bench
 	unshare --mount bin/bench $(BENCH)
 
+# The linter's cache is keyed by content but holds absolute paths, so checkouts cannot share one.
 lint:
-	golangci-lint run ./...
+	GOLANGCI_LINT_CACHE="$(CURDIR)/bin/lint-cache" golangci-lint run ./...
 	go vet -tags e2e,soak ./...
 
 generate:
